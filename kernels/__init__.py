@@ -1,0 +1,1 @@
+"""OpenCL C, and the Python that specialises it."""

@@ -1,0 +1,1 @@
+"""Fused attention, with an online softmax."""

@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: a loader, a core and an epilogue."""

@@ -1,0 +1,1 @@
+"""The tensors and expressions that operators are written in."""

@@ -1,0 +1,82 @@
+"""Kernel launches as plain data: what the generators make and the planner takes."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+# Every block and weight starts at a multiple of this many bytes.
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Device memory that belongs to one batch.
+
+    A `status` block holds two int32 that are zero before a run. A kernel sets the first to the number,
+    counted from 1, of a check that the data failed, and the second when a value overflows half precision.
+    """
+
+    name: str
+    role: Literal["input", "output", "scratch", "status"]
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Read-only device memory that all batches share. Equal keys mean equal bytes, so `make` runs once."""
+
+    key: Hashable
+    nbytes: int = field(compare=False)
+    make: Callable[[], Array] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One OpenCL C program, holding one kernel called `name`."""
+
+    name: str
+    text: str = field(repr=False)
+    hopper: bool = False  # has instructions hidden behind "//90a ", which need the PTX retargeted to sm_90a
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel.
+
+    Its arguments are a buffer and a `ulong` byte offset for each of `memory`, and then `scalars`.
+    """
+
+    label: str  # the model's name for the work: any text
+    source: Source
+    global_size: tuple[int, ...]  # never empty, and a multiple of `local_size`
+    local_size: tuple[int, ...]
+    memory: tuple[Block | Weight, ...]
+    writes: frozenset[Block]  # the rest of `memory` is only read; writes to the status block need no order
+    scalars: tuple[np.generic, ...] = ()
+    flops: int = 0
+    variant: str = ""  # the core and tile, for people
+
+
+@dataclass(frozen=True)
+class Port:
+    """A model's input or output on the device: C-ordered, in its declared type."""
+
+    block: Block
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A model at one set of input shapes. Running `launches` in order is one right way to compute it."""
+
+    launches: tuple[Launch, ...]
+    inputs: dict[str, Port]  # only those that some kernel reads
+    outputs: dict[str, Port]
+    status: Block | None = None
+    checks: tuple[str, ...] = ()  # what each failed check means

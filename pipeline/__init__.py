@@ -1,0 +1,1 @@
+"""Run neural networks on any OpenCL device from async code."""
