@@ -1,0 +1,26 @@
+"""Every stated limit. Each is far above what real models and clients need, and is refused by name."""
+
+import math
+from collections.abc import Sequence
+
+from headrace.errors import Error, ModelError
+
+MODEL_FILE_BYTES = 2**31 - 1  # protobuf's own limit; larger models keep their weights as external data
+WEIGHT_BYTES = 2**40  # all of a model's external data
+NODES = 500_000  # once local functions are inlined
+NESTING = 24  # subgraphs and function calls inside one another
+RANK = 32
+TENSOR_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+EXPANDED_BYTES = 2**30  # constants that the host makes out of a few bytes of model, such as sparse tensors
+REQUEST_BYTES = 2**28  # the server's default for one request body
+
+
+def check_shape(what: str, shape: Sequence[int], error: type[Error] = ModelError) -> None:
+    """Refuse a shape that no tensor may have, before anything is allocated for it."""
+    if len(shape) > RANK:
+        raise error(f"{what} has {len(shape)} axes, past the limit of {RANK} on rank")
+    if any(size < 0 for size in shape):
+        raise error(f"{what} has a negative size in its shape {tuple(shape)}")
+    # An empty axis does not excuse the others: strides and reductions still multiply them.
+    if math.prod(max(int(size), 1) for size in shape) > TENSOR_ELEMENTS:
+        raise error(f"{what} has shape {tuple(shape)}, past the limit of {TENSOR_ELEMENTS:,} elements on tensor size")
