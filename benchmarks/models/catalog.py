@@ -1,0 +1,47 @@
+"""The networks that speed is measured on, and random batches for them. Needs no PyTorch."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+Batch = dict[str, Array]
+Family = Literal["cnn", "text", "vit"]
+
+TOKENS = 128
+
+REFERENCE: dict[str, Family] = {"resnet50": "cnn", "mobilenet_v2": "cnn", "minilm": "text", "vit_b_16": "vit"}
+# Nothing is tuned on these. Once one has led to a change, the spare ones take their place.
+UNTUNED: dict[str, Family] = {"resnet34": "cnn", "bert_medium": "text", "vit_s_16": "vit"}
+SPARE: dict[str, Family] = {"mnasnet1_0": "cnn", "bert_mini": "text", "vit_b_32": "vit"}
+FAMILIES = REFERENCE | UNTUNED | SPARE
+
+# Published weights, which need the network to fetch.
+REAL = ("real/resnet-50", "real/vit-base-patch16-224", "real/all-MiniLM-L6-v2")
+
+
+def random_batch(inputs: Collection[str], size: int, seed: int, tokens: int = TOKENS) -> Batch:
+    """Random values for the named inputs of an image classifier or a text encoder."""
+    rng = np.random.default_rng(seed)
+    makers = {
+        "pixel_values": lambda: rng.standard_normal((size, 3, 224, 224), np.float32),
+        "input_ids": lambda: rng.integers(1000, 30000, (size, tokens)),
+        "attention_mask": lambda: np.ones((size, tokens), np.int64),
+        "token_type_ids": lambda: np.zeros((size, tokens), np.int64),
+    }
+    return {name: makers[name]() for name in inputs}
+
+
+def input_names(model: str) -> tuple[str, ...]:
+    """The inputs of a network as PyTorch runs it."""
+    return ("input_ids", "attention_mask") if FAMILIES[model] == "text" else ("pixel_values",)
+
+
+def relative_error(found: Array, expected: Array) -> float:
+    """Relative L2 error in float64: infinite if the shapes differ, and NaN if a value is."""
+    if found.shape != expected.shape:
+        return float("inf")
+    exact = expected.astype(np.float64)
+    return float(np.linalg.norm(found - exact) / max(float(np.linalg.norm(exact)), 1e-30))
