@@ -165,7 +165,8 @@ def test_names_are_unique_across_subgraphs():
         parse_model(
             HEADER
             + """g (bool c, float[2] x) => (float[2] y) { y = If(c) <
-                then_branch = a () => (float[2] t) { t = Neg(x) }, else_branch = b () => (float[2] t) { t = Abs(x) }> }"""
+                then_branch = a () => (float[2] t) { t = Neg(x) },
+                else_branch = b () => (float[2] t) { t = Abs(x) }> }"""
         )
     )
     names = [value.name for node in model.graph.all_nodes() for value in node.outputs]

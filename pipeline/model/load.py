@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError
 from headrace import limits
 from headrace.errors import ModelError
 from headrace.model import formats, structure, weights, wire
+from headrace.model.builder import Builder
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Builder
 
 
 def load(source: ModelSource) -> ir.Model:
@@ -56,6 +57,8 @@ def _read_file(path: Path) -> wire.Split:
 
 
 def _read_memory(source: object) -> wire.Split:
+    if isinstance(source, Builder):
+        return source.split()
     if isinstance(source, onnx.ModelProto):
         return wire.split_proto(source)
     if isinstance(source, bytes | bytearray | memoryview):
