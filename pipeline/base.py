@@ -1,0 +1,40 @@
+"""What `Engine` and `BlockingEngine` have in common."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from headrace.device.discovery import DeviceInfo
+from headrace.errors import Error
+from headrace.inputs import Batch, Inputs
+from headrace.options import Options
+from headrace.plan.plan import PlanInfo
+from headrace.runner import Runner
+from headrace.scheduler import Scheduler, Statistics
+from headrace.trace import Trace
+
+if TYPE_CHECKING:
+    from headrace.model.program import TensorInfo
+
+
+class BaseEngine:
+    def __init__(self, runners: Sequence[Runner], options: Options) -> None:
+        self.inputs: tuple[TensorInfo, ...] = runners[0].program.inputs
+        self.outputs: tuple[TensorInfo, ...] = runners[0].program.outputs
+        self.devices: tuple[DeviceInfo, ...] = tuple(runner.info for runner in runners)
+        self.device: DeviceInfo = self.devices[0]
+        self._options = options
+        self._inputs = Inputs(self.inputs)
+        self._scheduler = Scheduler(runners, options)
+
+    def statistics(self) -> Statistics:
+        return self._scheduler.statistics()
+
+    def trace(self, *, clear: bool = False) -> Trace:
+        """The latest batches' work. With `clear`, the next trace starts after them."""
+        if self._scheduler.recorder is None:
+            raise Error("nothing was recorded: open the engine with profile=True")
+        return self._scheduler.recorder.trace(clear=clear)
+
+    def _describe(self, batch: Batch) -> PlanInfo:
+        runner = self._scheduler.runners()[0]
+        return runner.plan(self._inputs.checked(self._inputs.named(batch))).describe()

@@ -1,0 +1,143 @@
+"""What an engine and its clones keep on one device: programs and weights."""
+
+import threading
+import time
+import weakref
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.device import copying
+from headrace.device.discovery import Connection, disconnect
+from headrace.device.driver import cl, reporting
+from headrace.device.programs import build
+from headrace.errors import DeviceError
+from headrace.kernels.launch import ALIGNMENT, Source, Weight
+from headrace.plan.memory import aligned
+from headrace.plan.plan import Plan
+
+BUILD_THREADS = min(16, copying.CORES)
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """Device memory, freed with the last reference to it."""
+
+    buffer: Any
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Executable:
+    """A plan whose programs and weights are on the device, and stay there while it is kept."""
+
+    plan: Plan
+    signature: Hashable  # of the batches that it runs
+    programs: dict[Source, Any]
+    weights: dict[Weight, Allocation]
+    seconds: float = float("inf")  # how long it is expected to take, going by earlier runs
+
+
+class Device:
+    def __init__(self, connection: Connection, cache: Path, copy_threads: int) -> None:
+        self.connection = connection
+        self.copy_threads = copy_threads
+        self.programs_compiled = 0
+        self.lost: str | None = None  # why
+        self._cache = cache
+        self._programs: dict[Source, Any] = {}
+        self._weights: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
+        self._sizes: dict[weakref.ref[Allocation], tuple[int, bool]] = {}
+        self._loading = threading.Lock()
+        self._clock_offset: int | None = None
+        with reporting("making a queue"):
+            self._weights_queue = self.queue()
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(nbytes for nbytes, is_weight in self._sizes.copy().values() if is_weight)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(nbytes for nbytes, _ in self._sizes.copy().values())
+
+    def check_fits(self, nbytes: int, what: str) -> None:
+        limit = self.connection.target.max_allocation - 2 * ALIGNMENT
+        if nbytes > limit:
+            name = self.connection.info.name
+            raise DeviceError(f"{what} would take {nbytes:,} bytes, but {name} allocates at most {limit:,} at once")
+
+    def allocate(self, nbytes: int, *, is_weight: bool = False) -> Allocation:
+        size = aligned(nbytes) + ALIGNMENT  # never empty, and a vector load at the very end stays inside
+        flags = cl.mem_flags.READ_ONLY if is_weight else cl.mem_flags.READ_WRITE
+        with reporting(f"allocating {size:,} bytes"):
+            allocation = Allocation(cl.Buffer(self.connection.context, flags, size), nbytes)
+        self._sizes[weakref.ref(allocation, self._sizes.pop)] = (size, is_weight)
+        return allocation
+
+    def queue(self, *, profile: bool = False) -> Any:
+        properties = cl.command_queue_properties.PROFILING_ENABLE if profile else 0
+        return cl.CommandQueue(self.connection.context, properties=properties)
+
+    def load(self, plan: Plan, owner: Hashable, signature: Hashable) -> Executable:
+        """Builds and uploads, in parallel, whatever the plan lacks. Weights' keys are the `owner`'s own."""
+        launches = plan.lowered.launches
+        sources = dict.fromkeys(launch.source for launch in launches)
+        wanted = dict.fromkeys(item for launch in launches for item in launch.memory if isinstance(item, Weight))
+        self.check_fits(plan.layout.nbytes, "this batch's tensors")
+        for weight in wanted:
+            self.check_fits(weight.nbytes, "a weight")
+        weights = self._resident(wanted, owner)
+        if len(weights) < len(wanted) or not all(source in self._programs for source in sources):
+            with self._loading, ThreadPoolExecutor(BUILD_THREADS, "headrace-build") as pool:
+                weights = self._resident(wanted, owner)
+                builds = {s: pool.submit(self._build, s) for s in sources if s not in self._programs}
+                uploads = {w: pool.submit(self._upload, w) for w in wanted if w not in weights}
+                try:
+                    for source, built in builds.items():
+                        self._programs[source], compiled = built.result()
+                        self.programs_compiled += compiled
+                    for weight, uploaded in uploads.items():
+                        weights[weight] = self._weights[owner, weight.key] = uploaded.result()
+                finally:
+                    pool.shutdown(cancel_futures=True)
+        return Executable(plan, signature, {source: self._programs[source] for source in sources}, weights)
+
+    def clock_offset(self) -> int:
+        """What to add to the device's timestamps to get `time.perf_counter_ns`."""
+        with self._loading:
+            if self._clock_offset is None:
+                queue, scrap = self.queue(profile=True), self.allocate(4)
+                offsets = []
+                for _ in range(5):
+                    before = time.perf_counter_ns()
+                    event = cl.enqueue_fill_buffer(queue, scrap.buffer, np.int32(0), 0, 4)
+                    event.wait()
+                    offsets.append(before - event.profile.start)
+                self._clock_offset = max(offsets)  # each is short by the time that the command took to start
+            return self._clock_offset
+
+    def lose(self, reason: str) -> None:
+        self.lost = f"{self.connection.info.name} was lost: {reason}"
+        disconnect(self.connection)
+
+    def _resident(self, wanted: dict[Weight, None], owner: Hashable) -> dict[Weight, Allocation]:
+        return {weight: found for weight in wanted if (found := self._weights.get((owner, weight.key)))}
+
+    def _build(self, source: Source) -> tuple[Any, bool]:
+        return build(self.connection.context, source, self._cache)
+
+    def _upload(self, weight: Weight) -> Allocation:
+        allocation = self.allocate(weight.nbytes, is_weight=True)
+        with reporting("uploading a weight"):
+            values = np.asarray(weight.make())
+            if values.nbytes:
+                queue, flags = self._weights_queue, cl.map_flags.WRITE_INVALIDATE_REGION
+                mapped, _ = cl.enqueue_map_buffer(queue, allocation.buffer, flags, 0, (values.nbytes,), np.uint8)
+                np.ndarray(values.shape, values.dtype, mapped)[...] = values
+                mapped.base.release(queue).wait()
+        return allocation

@@ -1,0 +1,80 @@
+"""Loads pyopencl, after telling its loader about drivers that it would not find alone."""
+
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from headrace.errors import DeviceError
+
+
+def _unregistered_drivers() -> Iterator[str]:
+    # Containers often have NVIDIA's library but not its .icd file. The loader skips a name that is absent.
+    yield "libnvidia-opencl.so.1"
+    # Intel's wheel has an .icd file, but with a wrong path in it.
+    with suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("intel-opencl-rt") or ():
+            if file.name in ("libintelocl.so", "intelocl64.dll"):
+                yield os.path.realpath(str(file.locate()))
+
+
+_named = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join(filter(None, dict.fromkeys([*_named, *_unregistered_drivers()])))
+# pyopencl's own caches are SQLite files that must be writable. We keep binaries ourselves.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
+
+import pyopencl  # noqa: E402
+import pyopencl.invoker  # noqa: E402
+
+# Untyped, as its stubs leave out the low-level calls that the hot path uses.
+cl: Any = pyopencl
+
+_generate_invokers = cl.invoker.generate_enqueue_and_set_args
+_invokers: dict[tuple[Any, ...], Any] = {}
+
+
+def _remembered_invokers(*arguments: Any, **keywords: Any) -> Any:
+    """pyopencl generates Python for every Kernel that is made, and a plan makes one for each launch."""
+    key = (*arguments, *(value for name, value in keywords.items() if name != "devs"))
+    if key not in _invokers:
+        _invokers[key] = _generate_invokers(*arguments, **keywords)
+    return _invokers[key]
+
+
+cl.invoker.generate_enqueue_and_set_args = _remembered_invokers
+
+_started = _forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def forked() -> bool:
+    return _forked
+
+
+def claim_process() -> None:
+    """A driver's threads do not survive a fork, so a child that called it would hang."""
+    global _started
+    if _forked:
+        raise DeviceError(
+            "OpenCL was in use before this process was forked, and does not survive that: "
+            'open engines only after forking, or use the "spawn" start method'
+        )
+    _started = True
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turns the driver's errors into ours."""
+    try:
+        yield
+    except (cl.Error, MemoryError) as error:
+        raise DeviceError(f"{action} failed: {error}") from error

@@ -1,0 +1,80 @@
+"""Builds programs, and keeps their binaries on disk."""
+
+import hashlib
+import os
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from headrace.device.driver import cl, reporting
+from headrace.errors import DeviceError
+from headrace.kernels.launch import Source
+
+OPTIONS = b"-cl-std=CL1.2"
+
+
+def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
+    """The program, and whether it had to be compiled. Whatever is wrong with the cache only costs time."""
+    device = context.devices[0]
+    identity = (device.platform.version, device.name, device.version, device.driver_version)
+    key = repr((identity, device.native_vector_width_float, OPTIONS, source.hopper, source.text)).encode()
+    path = folder / "programs" / hashlib.sha256(key).hexdigest()
+    if binary := read_checked(path):
+        with suppress(cl.Error):
+            return _from_binary(context, binary), False
+    with reporting(f"building kernel {source.name}"):
+        program = _from_source(context, source)
+        binary = program.get_info(cl.program_info.BINARIES)[0]
+        if source.hopper:
+            # No option selects sm_90a, but NVIDIA's binary is PTX text, and the driver loads what it is given.
+            binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary).replace(b"//90a ", b"")
+            program = _from_binary(context, binary)
+    write_checked(path, binary)
+    return program, True
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `write_checked` put at this path, or None. Drivers crash on damaged binaries, hence the digest."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if stored[:32] == _digest(path, stored[32:]) else None
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Writes atomically, or not at all."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, name = tempfile.mkstemp(dir=path.parent, suffix=".part")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_digest(path, content) + content)
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+
+def _digest(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+# These use pyopencl's bare program, whose wrapper adds options of its own and turns logs into warnings.
+
+
+def _from_source(context: Any, source: Source) -> Any:
+    program = cl._cl._Program(context, source.text)
+    try:
+        program._build(OPTIONS + b" -w")
+    except cl.Error as error:
+        log = program.get_build_info(context.devices[0], cl.program_build_info.LOG)
+        raise DeviceError(f"building kernel {source.name} failed: {error}\n{log.strip()}") from error
+    return program
+
+
+def _from_binary(context: Any, binary: bytes) -> Any:
+    program = cl._cl._Program(context, context.devices, [binary])
+    program._build(OPTIONS)
+    return program

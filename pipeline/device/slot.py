@@ -1,0 +1,213 @@
+"""A slot: the arena, staging memory and queues of one batch in flight."""
+
+import struct
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.device.binding import Binding
+from headrace.device.copying import Copy, copy_all
+from headrace.device.device import Allocation, Device, Executable
+from headrace.device.driver import cl, reporting
+from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
+from headrace.errors import DeviceError
+from headrace.kernels.launch import Array
+from headrace.plan.memory import STATUS_BYTES
+from headrace.plan.plan import Plan
+
+# For each input, an array, or arrays to be joined along the first axis.
+Feed = Mapping[str, Array | Sequence[Array]]
+
+_status = struct.Struct("=ii")
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+
+
+class Timing(NamedTuple):
+    """When a run's parts happened, in the nanoseconds of `time.perf_counter_ns`."""
+
+    host: list[tuple[str, int, int]]
+    steps: list[tuple[int, int]]
+
+
+class Result(NamedTuple):
+    outputs: dict[str, Array]
+    failed_check: int  # counted from 1
+    overflowed: bool
+    inputs: dict[str, Array]  # after an overflow: as they were staged, since the caller's may have changed
+    timing: Timing | None
+
+
+class Slot:
+    """Runs one plan at a time, for one thread at a time: `bind`, `start`, `finish`, and after any error `recover`."""
+
+    def __init__(self, device: Device, pool: OutputPool, profile: bool) -> None:
+        self.device = device
+        self._pool = pool
+        self._profile = profile
+        self._bindings: weakref.WeakKeyDictionary[Executable, Binding] = weakref.WeakKeyDictionary()
+        self._queues: list[Any] = []
+        self._transfer: Transfer
+        self._arena: Allocation | None = None
+        self._generation = 0
+        # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
+        self._events: list[Any] = []
+        self._results: Array | None = None
+        self._lent = False
+        self._marks = (0, 0, 0)
+
+    def is_bound(self, executable: Executable) -> bool:
+        """Whether `start` can run it with nothing allocated."""
+        binding = self._bindings.get(executable)
+        return binding is not None and binding.generation == self._generation
+
+    def bind(self, executable: Executable) -> None:
+        if self.is_bound(executable):
+            return
+        layout = executable.plan.layout
+        with reporting("preparing a batch"):
+            if not self._queues:
+                queue = self.device.queue(profile=self._profile)
+                self._transfer = Mapped(queue) if self.device.connection.unified else Pinned(self.device, queue)
+                self._queues.append(queue)
+            while len(self._queues) < executable.plan.queues:
+                self._queues.append(self.device.queue(profile=self._profile))
+            self._transfer.reserve(layout.status + STATUS_BYTES, layout.outputs_end - layout.status)
+            if self._arena is None or self._arena.nbytes < layout.nbytes:
+                self._generation += 1
+                size = layout.nbytes if self._arena is None else roomy(layout.nbytes)
+                self._arena = None  # freed first, so that both never count at once
+                fits = size < self.device.connection.target.max_allocation // 2
+                self._arena = self.device.allocate(size if fits else layout.nbytes)
+            if self._profile:
+                self.device.clock_offset()
+            if executable not in self._bindings:
+                self._bindings[executable] = Binding(executable, self._queues)
+            self._bindings[executable].point_at(self._arena.buffer, self._generation)
+
+    def start(self, executable: Executable, feed: Feed, on_read: Callable[[], None], may_block: bool) -> None:
+        """Copies the inputs, says so, and enqueues the upload, the launches and the download."""
+        assert self._arena is not None
+        plan, binding, arena, events = executable.plan, self._bindings[executable], self._arena.buffer, self._events
+        layout = plan.layout
+        try:
+            began = time.perf_counter_ns()
+            memory = self._transfer.open(arena, layout.status + STATUS_BYTES)
+            copy_all(_input_copies(plan, feed, memory), layout.status, self.device.copy_threads)
+            _status.pack_into(memory.data, layout.status, 0, 0)
+            on_read()
+            staged = time.perf_counter_ns()
+
+            into = None
+            if layout.outputs_end - layout.status > LEND_BYTES and not self.device.connection.unified:
+                block = self._pool.take(layout.outputs_end - layout.status, grow=may_block)
+                into = self._pool.lend(block) if block else None
+            self._lent = into is not None
+            events.append(self._transfer.upload(arena))
+            if binding.upload_awaited:
+                self._queues[0].flush()
+            binding.replay(events)
+            waits = [events[index] for index in plan.steps[-1].waits]
+            self._results, event = self._transfer.download(arena, layout.status, layout.outputs_end, waits, into)
+            events.append(event)
+            self._queues[0].flush()
+            self._marks = (began, staged, time.perf_counter_ns())
+        except (cl.Error, MemoryError) as error:
+            raise DeviceError(f"starting a batch failed: {error}") from error
+
+    def is_done(self) -> bool:
+        """Whether `finish` would not have to wait."""
+        try:
+            return bool(self._events[-1].get_info(_STATUS) <= 0)
+        except cl.Error:
+            return True
+
+    def finish(self, executable: Executable) -> Result:
+        """Waits for the device, and takes the outputs."""
+        assert self._results is not None
+        plan, memory = executable.plan, self._results
+        layout = plan.layout
+        try:
+            self._events[-1].wait()
+            arrived = time.perf_counter_ns()
+            failed_check, overflowed = _status.unpack_from(memory.data)
+            outputs, copies = _output_copies(plan, memory, self._lent)
+            copy_all(copies, 0 if self._lent else layout.outputs_end - layout.status, self.device.copy_threads)
+            self._transfer.close()
+            inputs = self._staged_inputs(plan) if overflowed else {}
+            timing = self._timing(arrived) if self._profile else None
+        except (cl.Error, MemoryError) as error:
+            raise DeviceError(f"running a batch failed: {error}") from error
+        self._results = None
+        self._events.clear()
+        # Believe good news at once and bad news slowly: one stall says little about the next run.
+        executable.seconds = min((arrived - self._marks[0]) * 1e-9, executable.seconds * 1.25)
+        return Result(outputs, failed_check, bool(overflowed), inputs, timing)
+
+    def recover(self) -> None:
+        """Waits until the device has left the slot's memory. If even that fails, the device is lost."""
+        try:
+            for queue in self._queues:
+                queue.finish()
+            if self._queues:
+                self._transfer.close()
+                self._queues[0].finish()
+        except cl.Error as error:
+            self.device.lose(str(error))
+        self._results = None
+        self._events.clear()
+
+    def release(self) -> None:
+        self._bindings.clear()
+        self._queues.clear()
+        self._arena = None
+        vars(self).pop("_transfer", None)
+
+    def _staged_inputs(self, plan: Plan) -> dict[str, Array]:
+        assert self._arena is not None
+        memory = self._transfer.uploaded(self._arena.buffer, plan.layout.status + STATUS_BYTES)
+        return {
+            name: np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block])
+            for name, port in plan.lowered.inputs.items()
+        }
+
+    def _timing(self, arrived: int) -> Timing:
+        began, staged, enqueued = self._marks
+        host = [("stage", began, staged), ("enqueue", staged, enqueued), ("collect", arrived, time.perf_counter_ns())]
+        offset = self.device.clock_offset()
+        cl.wait_for_events(self._events)  # all have run, but a driver may be slow to say so of each
+        return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in self._events])
+
+
+def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:
+    copies: list[Copy] = []
+    for name, port in plan.lowered.inputs.items():
+        to = np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block])
+        source = feed[name]
+        if isinstance(source, np.ndarray):
+            copies.append((to if to.shape == source.shape else to.reshape(source.shape), source))
+            continue
+        row = 0
+        for part in source:
+            copies.append((to[row : row + len(part)], part))
+            row += len(part)
+    return copies
+
+
+def _output_copies(plan: Plan, memory: Array, lent: bool) -> tuple[dict[str, Array], list[Copy]]:
+    """The outputs, and the copies that will fill those that are not views of `memory`."""
+    outputs: dict[str, Array] = {}
+    copies: list[Copy] = []
+    viewed = set()
+    for name, port in plan.lowered.outputs.items():
+        offset = plan.layout.offsets[port.block] - plan.layout.status
+        view = outputs[name] = np.ndarray(port.shape, port.dtype, memory, offset)
+        # A small output must not keep a large block, nor may two outputs be the same memory.
+        if lent and view.nbytes * 64 > len(memory) and port.block not in viewed:
+            viewed.add(port.block)
+        else:
+            outputs[name] = np.empty(port.shape, port.dtype)
+            copies.append((outputs[name], view))
+    return outputs, copies

@@ -1,0 +1,170 @@
+"""How a batch gets into an arena, and its results out."""
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from headrace.device.device import Device
+from headrace.device.driver import cl
+from headrace.kernels.launch import Array
+
+LEND_BYTES = 256 << 10  # smaller outputs are copied
+POOL_BYTES = 512 << 20  # the most host memory that an engine lends to outputs, for each device
+
+
+def roomy(nbytes: int) -> int:
+    """Rounds up by at most an eighth, so that slowly growing shapes seldom allocate."""
+    step = 1 << max(nbytes.bit_length() - 4, 12)
+    return -(-nbytes // step) * step
+
+
+def pinned(device: Device, queue: Any, nbytes: int) -> Array:
+    """Host memory that the device can copy at full speed. It stays mapped for as long as it is referred to."""
+    buffer = cl.Buffer(device.connection.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+    memory: Array = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (nbytes,), "u1")[0]
+    return memory
+
+
+@dataclass(frozen=True, eq=False)
+class HostBlock:
+    memory: Array
+
+
+class OutputPool:
+    """Blocks that large outputs are views of. One comes back when the last view of it is collected."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._free: deque[HostBlock] = deque()  # the collector appends on any thread, so no lock may guard it
+        self._blocks: dict[HostBlock, int] = {}
+        self._queue: Any = None
+
+    def take(self, nbytes: int, *, grow: bool) -> HostBlock | None:
+        for block in reversed(self._free.copy()):
+            if nbytes <= block.memory.nbytes <= 2 * nbytes and self._claim(block):
+                return block
+        if not grow or nbytes > POOL_BYTES:
+            return None
+        size = roomy(nbytes)
+        for block in self._free.copy():
+            if sum(self._blocks.copy().values()) + size > POOL_BYTES and self._claim(block):
+                del self._blocks[block]
+        if sum(self._blocks.copy().values()) + size > POOL_BYTES:
+            return None
+        self._queue = self._queue or self._device.queue()
+        block = HostBlock(pinned(self._device, self._queue, size))
+        self._blocks[block] = size
+        return block
+
+    def lend(self, block: HostBlock) -> Array:
+        # Views keep this array as their base, because its own base is not an array.
+        owner = np.frombuffer(block.memory.data, np.uint8)
+        weakref.finalize(owner, _give_back, weakref.ref(self._free), block).atexit = False
+        return owner
+
+    def _claim(self, block: HostBlock) -> bool:
+        try:
+            self._free.remove(block)
+        except ValueError:
+            return False
+        return True
+
+
+def _give_back(pool: weakref.ref[deque[HostBlock]], block: HostBlock) -> None:
+    if (free := pool()) is not None:
+        free.append(block)
+
+
+class Transfer(Protocol):
+    """A slot's way to and from its arena. Each method that enqueues returns the command's event."""
+
+    def reserve(self, upload: int, download: int) -> None:
+        """Allocates what transfers of these sizes need."""
+
+    def open(self, arena: Any, nbytes: int) -> Array:
+        """Host memory to fill, which `upload` makes the start of the arena."""
+
+    def upload(self, arena: Any) -> Any: ...
+
+    def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
+        """Host memory that holds these bytes from when the event completes until `close`."""
+
+    def close(self) -> None: ...
+
+    def uploaded(self, arena: Any, nbytes: int) -> Array:
+        """A copy of what was last uploaded."""
+
+
+class Mapped:
+    """For a device that works in the host's memory: the arena itself is mapped, and nothing is moved."""
+
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self._mapped: Any = None
+
+    def reserve(self, upload: int, download: int) -> None:
+        pass
+
+    def open(self, arena: Any, nbytes: int) -> Array:
+        memory: Array
+        memory, _ = cl.enqueue_map_buffer(self._queue, arena, cl.map_flags.WRITE_INVALIDATE_REGION, 0, (nbytes,), "u1")
+        self._mapped = memory.base
+        return memory
+
+    def upload(self, arena: Any) -> Any:
+        mapped, self._mapped = self._mapped, None
+        return mapped.release(self._queue)
+
+    def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
+        memory, event = cl.enqueue_map_buffer(
+            self._queue, arena, cl.map_flags.READ, start, (end - start,), "u1", "C", None, waits, False
+        )
+        self._mapped = memory.base
+        return memory, event
+
+    def close(self) -> None:
+        if self._mapped is not None:
+            self.upload(None)
+
+    def uploaded(self, arena: Any, nbytes: int) -> Array:
+        """The arena has the only copy, so a plan that may run again must keep its inputs."""
+        memory = np.empty(nbytes, np.uint8)
+        cl.enqueue_copy(self._queue, memory, arena)
+        return memory
+
+
+class Pinned:
+    """For a device with memory of its own: staging memory is mapped once, and the device copies from and to it."""
+
+    def __init__(self, device: Device, queue: Any) -> None:
+        self._device = device
+        self._queue = queue
+        self._in = self._out = self._filled = np.empty(0, np.uint8)
+
+    def reserve(self, upload: int, download: int) -> None:
+        if upload > len(self._in):
+            self._in = pinned(self._device, self._queue, roomy(upload))
+        if download > len(self._out):
+            self._out = pinned(self._device, self._queue, roomy(download))
+
+    def open(self, arena: Any, nbytes: int) -> Array:
+        self._filled = self._in[:nbytes]
+        return self._filled
+
+    def upload(self, arena: Any) -> Any:
+        event = cl._cl._enqueue_write_buffer(self._queue, arena, self._filled, 0, None, False)
+        self._queue.flush()  # so that it runs while the kernels are being enqueued
+        return event
+
+    def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
+        memory = (self._out if into is None else into)[: end - start]
+        return memory, cl._cl._enqueue_read_buffer(self._queue, arena, memory, start, waits, False)
+
+    def close(self) -> None:
+        pass
+
+    def uploaded(self, arena: Any, nbytes: int) -> Array:
+        return self._filled.copy()

@@ -1,0 +1,189 @@
+"""A call, and the lane that takes it from arrays to outputs."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from headrace.device.device import Executable
+from headrace.device.slot import Result, Slot
+from headrace.errors import DeviceError, InputError
+from headrace.kernels.launch import Array
+from headrace.runner import Runner
+from headrace.trace import Recorder
+
+Outputs = dict[str, Array]
+
+# Waking a thread costs about as much as copying a few hundred kilobytes, so a caller starts a small batch
+# itself, and stays for the answer if that is expected soon. On a CPU, staying takes a core from the kernels.
+SMALL_BYTES = 1 << 20
+FEW_STEPS = 400
+SOON = {"gpu": 2e-3, "cpu": 2e-4}
+
+
+class Call:
+    """One batch on its way. Its callbacks may come from any thread, and must not block."""
+
+    __slots__ = ("arrays", "cancelled", "done", "error", "is_warm_up", "lane", "on_done", "on_read", "outputs", "read")
+
+    def __init__(self, arrays: dict[str, Array], *, is_warm_up: bool = False) -> None:
+        self.arrays = arrays
+        self.is_warm_up = is_warm_up
+        self.on_read: Callable[[], None] | None = None  # the arrays are not needed any more
+        self.on_done: Callable[[], None] | None = None
+        self.lane: Lane | None = None
+        self.cancelled = self.read = self.done = False
+        self.outputs: Outputs | None = None
+        self.error: BaseException | None = None
+
+    def mark_read(self) -> None:
+        if not self.read:
+            self.read = True
+            if self.on_read:
+                self.on_read()
+
+    def mark_done(self) -> None:
+        self.mark_read()
+        self.done = True
+        if self.on_done:
+            self.on_done()
+
+    def result(self) -> Outputs:
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # its traceback refers to this call
+        assert self.outputs is not None
+        return self.outputs
+
+
+class Lane:
+    """A slot, and the thread that does whatever may block on it.
+
+    A call that finds the lane idle is its `guest`. The caller may work on a guest, holding `lock`, until
+    the lane's thread takes it over. That can happen at any time, so no caller ever owns the slot.
+    """
+
+    def __init__(self, runner: Runner, number: int, recorder: Recorder | None) -> None:
+        self.runner = runner
+        self.device = runner.device
+        self.number = number
+        self.slot = Slot(runner.device, runner.pool, profile=recorder is not None)
+        self.counts: Counter[str] = Counter()
+        self.lock = threading.Lock()
+        self.guest: Call | None = None
+        self.inbox: SimpleQueue[Call | None] = SimpleQueue()
+        self.reserved: deque[Call] = deque()  # calls for this lane alone
+        self._recorder = recorder
+        self._soon = SOON[runner.info.kind]
+        self._unified = runner.device.connection.unified
+        # How far a caller has brought the guest.
+        self._started: Executable | None = None
+        self._result: Result | None = None
+        self._failure: BaseException | None = None
+
+    def start_here(self, call: Call, alone: bool) -> float:
+        """Starts a guest if that cannot block. Returns how long its caller should stay, in seconds."""
+        with self.lock:
+            if self.guest is not call or self.device.lost:
+                return 0
+            try:
+                executable = self.runner.find(call.arrays)
+                if executable is None or not self.slot.is_bound(executable):
+                    return 0
+                plan = executable.plan
+                stay = alone and executable.seconds < self._soon and plan.layout.outputs_end < SMALL_BYTES
+                # Mapping waits for the device, so it is only quick when nothing else is running.
+                if stay or (not self._unified and plan.layout.status < SMALL_BYTES):
+                    if len(plan.steps) > FEW_STEPS:
+                        return 0
+                    self._started = executable
+                    self.slot.start(executable, call.arrays, call.mark_read, may_block=False)
+                return 2 * self._soon if stay else 0
+            except BaseException as error:
+                self._failure = error
+                if not isinstance(error, Exception):
+                    raise
+                return 0
+
+    def finish_here(self, call: Call, *, wait: bool) -> bool | None:
+        """True if the guest now has its outputs, False if it needs the lane's thread, None if it still runs."""
+        with self.lock:
+            if self.guest is not call or self._started is None:
+                return False
+            try:
+                if not (wait or self.slot.is_done()):
+                    return None
+                self._result = self._finish(self._started)
+            except BaseException as error:
+                self._failure = error
+                if not isinstance(error, Exception):
+                    raise
+                return False
+            if self._result.failed_check or self._result.overflowed:
+                return False
+            call.outputs = self._result.outputs
+            self.guest = self._started = self._result = None
+            return True
+
+    def take_over(self, call: Call) -> bool:
+        with self.lock:
+            if self.guest is not call:
+                return False
+            self.guest = None
+            return True
+
+    def serve(self, call: Call) -> None:
+        """Gives a call its outputs or its error, and leaves the slot idle."""
+        started, result, failure = self._started, self._result, self._failure
+        self._started = self._result = self._failure = None
+        try:
+            if failure is not None:
+                raise failure
+            if started is None:
+                started = self._start(call)
+            if started is not None:
+                call.outputs = self._conclude(call, started, result or self._finish(started))
+        except BaseException as error:
+            call.error = error
+            self.slot.recover()
+        finally:
+            failure = None
+
+    def _start(self, call: Call, overflowed: Executable | None = None) -> Executable | None:
+        if call.cancelled:
+            return None
+        if self.device.lost:
+            raise DeviceError(self.device.lost)
+        executable = self.runner.widen(overflowed) if overflowed else self.runner.prepare(call.arrays)
+        self.slot.bind(executable)
+        if call.cancelled:
+            return None
+        self.slot.start(executable, call.arrays, call.mark_read, may_block=True)
+        return executable
+
+    def _finish(self, executable: Executable) -> Result:
+        result = self.slot.finish(executable)
+        self.counts["batches"] += 1
+        self.counts["launches"] += len(executable.plan.steps) - 2
+        if self._recorder and result.timing:
+            self._recorder.add(self.runner.info.name, self.number, executable.plan, result.timing)
+        return result
+
+    def _conclude(self, call: Call, executable: Executable, result: Result) -> Outputs | None:
+        # After an overflow a failed check means nothing: the values that it saw were wrong.
+        if result.overflowed:
+            self.counts["overflows"] += 1
+            call.arrays = result.inputs
+            if (wide := self._start(call, overflowed=executable)) is None:
+                return None
+            executable, result = wide, self._finish(wide)
+        if result.failed_check:
+            raise InputError(executable.plan.lowered.checks[result.failed_check - 1])
+        return result.outputs
+
+    def retire(self) -> None:
+        """Frees the device's memory, even if an error's traceback still refers to the lane."""
+        self.slot.release()
+        del self.runner

@@ -1,0 +1,76 @@
+"""The options of `Engine.open`."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Literal, TypedDict, get_args
+
+from headrace.kernels.target import Core
+
+Precision = Literal["fp16", "fp32"]
+
+
+class OpenOptions(TypedDict, total=False):
+    """The keywords, for type checkers. docs/api.md says what each does."""
+
+    device: str | int | Sequence[str | int] | None
+    precision: Precision | None
+    queues: int | None
+    in_flight: int | None
+    threads: int | None
+    core: Core | Literal["auto"]
+    algorithm: str
+    outputs: str | Sequence[str] | None
+    max_waiting: int
+    cache_dir: str | os.PathLike[str] | None
+    profile: bool
+
+
+# The least and the most that each whole-number option may be.
+RANGES = {"queues": (1, 32), "in_flight": (1, 64), "threads": (1, 1 << 16), "max_waiting": (0, 1 << 62)}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | int | Sequence[str | int] | None = None
+    precision: Precision | None = None
+    queues: int | None = None
+    in_flight: int | None = None
+    threads: int | None = None
+    core: Core | Literal["auto"] = "auto"
+    algorithm: str = "auto"
+    outputs: str | Sequence[str] | None = None
+    max_waiting: int = 10_000
+    cache_dir: str | os.PathLike[str] | None = None
+    profile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("precision", (None, *get_args(Precision))), ("core", ("auto", *get_args(Core)))):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")
+        for name, (least, most) in RANGES.items():
+            value = getattr(self, name)
+            if value is None and getattr(Options, name) is None:
+                continue
+            if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+                raise ValueError(f"{name}: got {value!r}, expected a whole number from {least} to {most:,}")
+        if not self.devices or not all(isinstance(device, str | int | None) for device in self.devices):
+            raise ValueError(f"device: got {self.device!r}, expected a name, an index or a list of these")
+
+    @classmethod
+    def given(cls, keywords: OpenOptions) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            hint = difflib.get_close_matches(name, known, 1) or known
+            raise TypeError(f"unknown option {name!r}: expected {' or '.join(hint)}")
+        return cls(**keywords)
+
+    @property
+    def devices(self) -> Sequence[str | int | None]:
+        return self.device if isinstance(self.device, Sequence) and not isinstance(self.device, str) else [self.device]
+
+    @property
+    def output_names(self) -> Sequence[str] | None:
+        return [self.outputs] if isinstance(self.outputs, str) else self.outputs

@@ -1,0 +1,81 @@
+"""Where each block lies in a slot's arena.
+
+The arena starts with the inputs, the status words and the outputs, in that order, so that one upload fills
+the inputs and clears the status, and one download fetches the status and the outputs. Scratch blocks go
+wherever nothing else is alive, which includes over inputs that are spent and outputs not yet written.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from headrace.kernels.launch import ALIGNMENT, Block, Lowered
+from headrace.plan.queues import Step
+
+STATUS_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Byte offsets in the arena."""
+
+    offsets: dict[Block, int]
+    status: int  # the inputs end here
+    outputs_end: int
+    nbytes: int
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layout:
+    """Largest first, each block takes the lowest gap among those that may be alive at the same time."""
+    inputs = [port.block for port in lowered.inputs.values()]
+    outputs = [port.block for port in lowered.outputs.values()]
+    status = lowered.status or Block("status", "status", STATUS_BYTES)
+    offsets: dict[Block, int] = {}
+    end = 0
+    for block in dict.fromkeys([*inputs, status, *outputs]):
+        offsets[block] = end
+        end += aligned(block.nbytes)
+
+    kept = inputs if keep_inputs else []
+    first, last = _lifetimes(steps, uploaded=[*inputs, status], downloaded=[*kept, status, *outputs])
+    blocks = [*offsets, *sorted((block for block in first if block not in offsets), key=lambda block: -block.nbytes)]
+    born = np.array([steps[first[block]].before for block in blocks], np.int32).T.copy()
+    dead = np.array([last[block] for block in blocks], np.int32).T.copy()
+    starts = np.zeros(len(blocks), np.int64)
+    starts[: len(offsets)] = list(offsets.values())
+    ends = starts + [aligned(block.nbytes) for block in blocks]
+    for index in range(len(offsets), len(blocks)):
+        # Two blocks may share bytes only if every use of one has finished when the other is first touched.
+        outlive = (dead[:, :index] > born[:, index, None]).any(0)
+        precede = (born[:, :index] < dead[:, index, None]).any(0)
+        rivals = (outlive & precede).nonzero()[0]
+        size, offset = int(ends[index]), 0
+        if size and len(rivals):
+            rivals = rivals[starts[rivals].argsort()]
+            tops = np.maximum.accumulate(ends[rivals])
+            if starts[rivals[0]] < size:
+                gaps = (starts[rivals[1:]] - tops[:-1] >= size).nonzero()[0]
+                offset = int(tops[gaps[0] if len(gaps) else -1])
+        offsets[blocks[index]] = starts[index] = offset
+        ends[index] = offset + size
+    return Layout(offsets, offsets[status], end, int(ends.max()))
+
+
+def _lifetimes(
+    steps: Sequence[Step], uploaded: list[Block], downloaded: list[Block]
+) -> tuple[dict[Block, int], dict[Block, list[int]]]:
+    """Each block's first step, and for each queue how many steps must finish before the block is spent."""
+    first: dict[Block, int] = {}
+    last: dict[Block, list[int]] = {}
+    for index, step in enumerate(steps):
+        for block in step.launch.memory if step.launch else downloaded if index else uploaded:
+            if isinstance(block, Block):
+                if block not in first:
+                    first[block], last[block] = index, [0] * len(step.before)
+                last[block][step.queue] = step.before[step.queue] + 1
+    return first, last

@@ -1,0 +1,108 @@
+"""A model on one device, and the plans made for it so far. An engine shares this with its clones."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from headrace.device import copying
+from headrace.device.device import Device, Executable
+from headrace.device.discovery import Connection, connect, default_cache
+from headrace.device.transfer import OutputPool
+from headrace.errors import DeviceError, InputError
+from headrace.kernels.launch import Array
+from headrace.kernels.target import Settings
+from headrace.limits import check_shape
+from headrace.model.load import ModelSource, load
+from headrace.options import Options
+from headrace.plan.plan import Plan, make_plan
+
+if TYPE_CHECKING:
+    from headrace.model.program import Program
+
+PLANS_KEPT = 128
+
+
+def compile_model(model: ir.Model, settings: Settings, options: Options) -> "Program":
+    from headrace.model.program import Program
+
+    return Program(model, settings, options.output_names)
+
+
+class Runner:
+    def __init__(self, model: ir.Model, connection: Connection, cache: Path, options: Options) -> None:
+        target = connection.target
+        core = target.cores[0] if options.core == "auto" else options.core
+        if core not in target.cores:
+            raise DeviceError(f"core {core!r} does not work on {target.name}, which has {', '.join(target.cores)}")
+        self.info = replace(connection.info, core=core)
+        self.device = Device(connection, cache, min(copying.THREADS, options.threads or copying.THREADS))
+        self.pool = OutputPool(self.device)
+        self._options = options
+        self._settings = Settings(target, core, half=options.precision == "fp16", algorithm=options.algorithm)
+        self.program = compile_model(model, self._settings, options)
+        # For the calls that overflow half precision. The program is made when the first one does.
+        self._model = model if self._settings.half else None
+        self._wide_program: Program | None = None
+        self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
+        self._preparing = threading.Lock()
+
+    def find(self, arrays: Mapping[str, Array]) -> Executable | None:
+        """What runs this batch, if that needs no work."""
+        return self._kept((self.program, self.program.signature(arrays)))
+
+    def prepare(self, arrays: Mapping[str, Array]) -> Executable:
+        """What runs this batch."""
+        return self._prepare(self.program, self._signature(arrays))
+
+    def widen(self, executable: Executable) -> Executable:
+        """What runs the same batch in float32."""
+        return self._prepare(self._widened(), executable.signature)
+
+    def plan(self, arrays: Mapping[str, Array]) -> Plan:
+        return self._plan(self.program, self._signature(arrays))
+
+    def _signature(self, arrays: Mapping[str, Array]) -> Hashable:
+        for name, array in arrays.items():
+            check_shape(f'input "{name}"', array.shape, error=InputError)
+        return self.program.signature(arrays)
+
+    def _prepare(self, program: "Program", signature: Hashable) -> Executable:
+        key = (program, signature)
+        if found := self._kept(key):
+            return found
+        with self._preparing:
+            if found := self._kept(key):
+                return found
+            executable = self._executables[key] = self.device.load(self._plan(program, signature), program, signature)
+            if len(self._executables) > PLANS_KEPT:
+                self._executables.popitem(last=False)
+            return executable
+
+    def _plan(self, program: "Program", signature: Hashable) -> Plan:
+        # A run that overflows is repeated from its staged inputs, which a unified device stages in the arena.
+        keep_inputs = self._settings.half and self.device.connection.unified
+        return make_plan(program.lower(signature), self._settings.target, self._options.queues, keep_inputs=keep_inputs)
+
+    def _kept(self, key: Hashable) -> Executable | None:
+        try:
+            self._executables.move_to_end(key)
+            return self._executables[key]
+        except KeyError:
+            return None
+
+    def _widened(self) -> "Program":
+        with self._preparing:
+            if self._wide_program is None and self._model is not None:
+                self._wide_program = compile_model(self._model, replace(self._settings, half=False), self._options)
+            return self._wide_program or self.program
+
+
+def open_runners(source: ModelSource, options: Options) -> list[Runner]:
+    cache = default_cache() if options.cache_dir is None else Path(options.cache_dir).expanduser()
+    model = load(source)
+    return [Runner(model, connect(device, options.threads, cache), cache, options) for device in options.devices]

@@ -1,0 +1,227 @@
+"""Gives calls to lanes, in order. It knows nothing of event loops, so both kinds of engine stand on it."""
+
+import atexit
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headrace.device.driver import claim_process, forked
+from headrace.errors import BusyError, ClosedError
+from headrace.lane import Call, Lane
+from headrace.options import Options
+from headrace.runner import Runner
+from headrace.trace import Recorder
+
+IN_FLIGHT = {"gpu": 4, "cpu": 2}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An engine's counters. Programs and bytes are shared with its clones."""
+
+    completed: int  # calls that got their outputs
+    failed: int
+    cancelled: int
+    in_flight: int  # slots in use
+    waiting: int  # calls without a slot
+    batches: int  # runs on the device
+    launches: int
+    overflows: int  # runs repeated in float32
+    programs_compiled: int  # from source, not from the cache
+    weight_bytes: int
+    device_bytes: int
+
+
+class Scheduler:
+    def __init__(self, runners: Sequence[Runner], options: Options) -> None:
+        self.recorder = Recorder() if options.profile else None
+        self._runners = list(runners)
+        self._devices = [runner.device for runner in runners]
+        self._max_waiting = options.max_waiting
+        owners = [runner for runner in runners for _ in range(options.in_flight or IN_FLIGHT[runner.info.kind])]
+        self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
+        self.slots = len(self._lanes)
+        self._lock = threading.Lock()
+        self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
+        self._busy = Counter({runner.device: 0 for runner in runners})
+        self._waiting: OrderedDict[Call, None] = OrderedDict()
+        self._outcomes: Counter[str] = Counter()
+        self._lane_counts = [lane.counts for lane in self._lanes]
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._work, args=(lane,), name=f"headrace-slot-{lane.number}", daemon=True)
+            for lane in self._lanes
+        ]
+        _open.add(self)
+        for thread in self._threads:
+            thread.start()
+
+    def runners(self) -> list[Runner]:
+        runners = self._runners
+        self._check_open()
+        return runners
+
+    def submit(self, call: Call, *, may_stay: bool = False) -> float:
+        """Starts or queues a call. If this returns a time, the caller is to try `collect` for that many seconds,
+        and `hand_over` the call unless that succeeds."""
+        self._check_open()  # before the lock, which a fork may have left held
+        with self._lock:
+            if self._closed:
+                self._check_open()
+            if not self._idle:
+                if len(self._waiting) >= self._max_waiting:
+                    raise BusyError(
+                        f"{len(self._waiting):,} calls are waiting, and max_waiting is {self._max_waiting:,}"
+                    )
+                self._waiting[call] = None
+                return 0
+            alone = len(self._idle) == self.slots
+            lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
+        stay = lane.start_here(call, alone and may_stay)
+        if not stay:
+            lane.inbox.put(call)
+        return stay
+
+    def submit_to(self, number: int, call: Call) -> None:
+        """Runs a call on one slot, ahead of those that wait."""
+        self._check_open()
+        with self._lock:
+            self._check_open()
+            lane = self._lanes[number]
+            if lane in self._idle:
+                self._claim(lane, call).inbox.put(call)
+            else:
+                lane.reserved.append(call)
+
+    def collect(self, call: Call, *, wait: bool = False) -> bool | None:
+        """True if the call has its outputs, False if it must be handed over, None if it still runs."""
+        lane = call.lane
+        if lane is None:
+            return False
+        finished = lane.finish_here(call, wait=wait)
+        if finished:
+            with self._lock:
+                self._count(call)
+                lane.guest = following = self._next(lane)
+            if following:
+                lane.inbox.put(following)
+        return finished
+
+    def hand_over(self, call: Call) -> None:
+        if (lane := call.lane) is not None and lane.guest is call:
+            lane.inbox.put(call)
+
+    def cancel(self, call: Call) -> None:
+        """The caller has left. A slot that has the call stays in use until the device is done with it."""
+        call.cancelled = True
+        if forked():
+            return
+        with self._lock:
+            if call in self._waiting:
+                del self._waiting[call]
+                self._count(call)
+        self.hand_over(call)
+
+    def statistics(self) -> Statistics:
+        claim_process()
+        with self._lock:
+            outcomes, in_flight, waiting = self._outcomes.copy(), self._busy.total(), len(self._waiting)
+        return Statistics(
+            in_flight=in_flight,
+            waiting=waiting,
+            **{name: outcomes[name] for name in ("completed", "failed", "cancelled")},
+            **{name: sum(c[name] for c in self._lane_counts) for name in ("batches", "launches", "overflows")},
+            programs_compiled=sum(device.programs_compiled for device in self._devices),
+            weight_bytes=sum(device.weight_bytes for device in self._devices),
+            device_bytes=sum(device.device_bytes for device in self._devices),
+        )
+
+    def close(self) -> None:
+        """Fails the calls that wait and lets those in flight finish. It does not block; `join` does."""
+        if forked():
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            refused = [*self._waiting, *(call for lane in self._lanes for call in lane.reserved)]
+            self._waiting.clear()
+            for call in refused:
+                call.error = ClosedError("the engine was closed while this call waited")
+                self._count(call)
+            for lane in self._lanes:
+                lane.reserved.clear()
+                if guest := lane.guest:
+                    lane.inbox.put(guest)
+                lane.inbox.put(None)
+            # Device memory goes with the last lane's thread.
+            self._lanes, self._idle, self._runners = [], [], []
+        for call in refused:
+            call.mark_done()
+
+    def join(self) -> None:
+        if not forked():
+            for thread in self._threads:
+                thread.join()
+        _open.discard(self)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the engine is closed")
+        if forked():
+            claim_process()
+
+    def _least_loaded(self) -> Lane:
+        return min(reversed(self._idle), key=lambda lane: self._busy[lane.device])
+
+    def _claim(self, lane: Lane, call: Call) -> Lane:
+        call.lane, lane.guest = lane, call
+        self._idle.remove(lane)
+        self._busy[lane.device] += 1
+        return lane
+
+    def _count(self, call: Call) -> None:
+        call.lane = None
+        if not call.is_warm_up:
+            self._outcomes["cancelled" if call.cancelled else "completed" if call.error is None else "failed"] += 1
+
+    def _next(self, lane: Lane) -> Call | None:
+        """The lane's next call. If there is none, the lane becomes idle."""
+        if lane.reserved:
+            return lane.reserved.popleft()
+        if self._waiting:
+            return self._waiting.popitem(last=False)[0]
+        self._busy[lane.device] -= 1
+        if not self._closed:
+            self._idle.append(lane)
+        return None
+
+    def _work(self, lane: Lane) -> None:
+        while call := lane.inbox.get():
+            if lane.take_over(call):
+                while call:
+                    call = self._serve(lane, call)
+            call = None
+        with lane.lock:
+            lane.retire()
+
+    def _serve(self, lane: Lane, call: Call) -> Call | None:
+        lane.serve(call)
+        # The lane is free before the caller hears, so that its next call finds the same slot.
+        with self._lock:
+            self._count(call)
+            following = self._next(lane)
+        call.mark_done()
+        return following
+
+
+_open: set[Scheduler] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is still inside the driver when it unloads would crash the process."""
+    for scheduler in list(_open):
+        scheduler.close()
+        scheduler.join()

@@ -1,0 +1,99 @@
+"""The results of `Engine.stream`, and the task that feeds it."""
+
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import suppress
+
+import anyio
+
+from headrace.errors import ClosedError, Error
+from headrace.inputs import Batch
+from headrace.kernels.launch import Array
+from headrace.lane import Call, Outputs
+from headrace.scheduler import Scheduler
+from headrace.wakeups import Wakeups
+
+
+class Results:
+    """Outputs in the order of the batches. A batch's error is raised in its turn, and later batches still come."""
+
+    def __init__(
+        self, scheduler: Scheduler, arrays: Callable[[Batch], Awaitable[dict[str, Array]]], wakeups: Wakeups
+    ) -> None:
+        self._scheduler = scheduler
+        self._arrays = arrays
+        self._wakeups = wakeups
+        self._room = anyio.Semaphore(scheduler.slots, fast_acquire=True)
+        self._send, self._receive = anyio.create_memory_object_stream[tuple[Call, anyio.Event]](math.inf)
+        self._oldest: tuple[Call, anyio.Event] | None = None
+        self._taking = anyio.Lock(fast_acquire=True)
+        self._abandoned = False
+
+    def __aiter__(self) -> "Results":
+        return self
+
+    async def __anext__(self) -> Outputs:
+        async with self._taking:
+            if self._abandoned:
+                raise ClosedError("the stream is closed: read its results inside the `async with`")
+            # Kept until it is delivered, so that a timeout around this call loses nothing.
+            if self._oldest is None:
+                try:
+                    self._oldest = self._receive.receive_nowait()
+                except anyio.WouldBlock:
+                    self._oldest = await anext(self._receive)
+                except anyio.EndOfStream:
+                    raise StopAsyncIteration from None
+            call, done = self._oldest
+            await done.wait()
+            self._oldest = None
+        self._room.release()
+        return call.result()
+
+    async def feed(self, batches: Iterable[Batch] | AsyncIterable[Batch]) -> None:
+        with self._send:
+            try:
+                await self._room.acquire()
+                async for batch in batches if isinstance(batches, AsyncIterable) else _each(batches):
+                    await self._submit(batch)
+                    await self._room.acquire()
+            except Exception as error:
+                self._fail(error)
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self._send.close()
+        if self._oldest:
+            self._scheduler.cancel(self._oldest[0])
+        with self._receive, suppress(anyio.EndOfStream):
+            while True:
+                self._scheduler.cancel(self._receive.receive_nowait()[0])
+
+    async def _submit(self, batch: Batch) -> None:
+        """Returns when the batch has been read, so that its producer may refill it."""
+        done = anyio.Event()
+        try:
+            call = Call(await self._arrays(batch))
+            call.on_done = self._wakeups.setter(done)
+            self._scheduler.submit(call)
+        except ClosedError:
+            raise
+        except Error as error:
+            self._fail(error)
+        else:
+            self._send.send_nowait((call, done))
+            read = anyio.Event()
+            call.on_read = self._wakeups.setter(read)
+            if not call.read:
+                await read.wait()
+
+    def _fail(self, error: Exception) -> None:
+        call, done = Call({}), anyio.Event()
+        call.error = error
+        done.set()
+        self._send.send_nowait((call, done))
+
+
+async def _each(batches: Iterable[Batch]) -> AsyncIterator[Batch]:
+    for batch in batches:
+        yield batch
