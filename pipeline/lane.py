@@ -90,7 +90,7 @@ class Lane:
                 return 0
             try:
                 executable = self.runner.find(call.arrays)
-                if executable is None or not self.slot.is_bound(executable):
+                if executable is None or not self.slot.is_ready(executable):
                     return 0
                 plan = executable.plan
                 stay = alone and executable.seconds < self._soon and plan.layout.outputs_end < SMALL_BYTES

@@ -53,9 +53,11 @@ class Results:
     async def feed(self, batches: Iterable[Batch] | AsyncIterable[Batch]) -> None:
         with self._send:
             try:
+                # No producer stands behind a list, so several of its batches may be read at once.
+                refillable = type(batches) not in (list, tuple)
                 await self._room.acquire()
                 async for batch in batches if isinstance(batches, AsyncIterable) else _each(batches):
-                    await self._submit(batch)
+                    await self._submit(batch, refillable)
                     await self._room.acquire()
             except Exception as error:
                 self._fail(error)
@@ -69,8 +71,8 @@ class Results:
             while True:
                 self._scheduler.cancel(self._receive.receive_nowait()[0])
 
-    async def _submit(self, batch: Batch) -> None:
-        """Returns when the batch has been read, so that its producer may refill it."""
+    async def _submit(self, batch: Batch, refillable: bool) -> None:
+        """If its producer may refill the batch, this returns only when it has been read."""
         done = anyio.Event()
         try:
             call = Call(await self._arrays(batch))
@@ -82,10 +84,11 @@ class Results:
             self._fail(error)
         else:
             self._send.send_nowait((call, done))
-            read = anyio.Event()
-            call.on_read = self._wakeups.setter(read)
-            if not call.read:
-                await read.wait()
+            if refillable and not call.read:
+                read = anyio.Event()
+                call.on_read = self._wakeups.setter(read)
+                if not call.read:  # a lane sets this and then reads `on_read`, so one of us sees the other
+                    await read.wait()
 
     def _fail(self, error: Exception) -> None:
         call, done = Call({}), anyio.Event()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import anyio
 from anyio.lowlevel import current_token
@@ -15,8 +15,8 @@ class Wakeups:
 
     def __init__(self) -> None:
         # anyio's own way in from a thread waits for the loop to answer, which a lane has no time for.
-        self._loop: Any = current_token().native_token
-        self._call_soon = getattr(self._loop, "call_soon_threadsafe", None) or self._loop.run_sync_soon
+        self._loop = loop = cast(Any, current_token().native_token)
+        self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
         self._events: deque[anyio.Event] = deque()
         self._signalled = False
 

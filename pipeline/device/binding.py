@@ -2,50 +2,98 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
+from ctypes import c_size_t, c_uint, c_void_p
+from typing import Any, NamedTuple
 
 from headrace.device.device import Executable
-from headrace.device.driver import cl
-from headrace.kernels.launch import Block
+from headrace.device.driver import bare_enqueue, cl
+from headrace.errors import DeviceError
+from headrace.kernels.launch import Block, Launch
 
 _ulong = struct.Struct("=Q").pack
+
+
+class _Command(NamedTuple):
+    step: int
+    queue: Any
+    kernel: Any
+    launch: Launch
+    waits: tuple[int, ...]
+    awaited: bool
 
 
 class Binding:
     """Each launch has a kernel object of its own, so that a run sets no arguments."""
 
-    def __init__(self, executable: Executable, queues: Sequence[Any]) -> None:
-        plan = executable.plan
+    def __init__(self, executable: Executable, queues: Sequence[Any], profile: bool) -> None:
+        plan, lowered = executable.plan, executable.plan.lowered
         awaited = {index for step in plan.steps for index in step.waits}
+        results = {lowered.status, *(port.block for port in lowered.outputs.values())}
+        self.upload_awaited = 0 in awaited
+        self.generation = -1  # of the arena that the arguments point into
+        # An output that is an input as well is never written, so it cannot be written elsewhere.
+        self.results_movable = not any(port.block in results for port in lowered.inputs.values())
         self._arena_arguments: list[tuple[Any, int]] = []
-        self._commands = []
+        self._result_arguments: list[tuple[Any, int, int]] = []
+        self._commands: list[_Command] = []
+        # Runs of launches that need no event, each followed by one that does.
+        self._runs: list[tuple[list[tuple[Any, ...]], _Command | None]] = []
+        bare: list[tuple[Any, ...]] = []
         for number, (launch, queue, waits, _) in enumerate(plan.steps):
             if launch is None:
                 continue
             kernel = cl.Kernel(executable.programs[launch.source], launch.source.name)
             for index, item in enumerate(launch.memory):
+                offset = 0
                 if isinstance(item, Block):
+                    offset = plan.layout.offsets[item]
                     self._arena_arguments.append((kernel, 2 * index))
-                    kernel._set_arg_buf(2 * index + 1, _ulong(plan.layout.offsets[item]))
+                    if item in results:
+                        self._result_arguments.append((kernel, 2 * index, offset - plan.layout.status))
                 else:
                     kernel.set_arg(2 * index, executable.weights[item].buffer)
-                    kernel._set_arg_buf(2 * index + 1, _ulong(0))
+                kernel._set_arg_buf(2 * index + 1, _ulong(offset))
             for index, scalar in enumerate(launch.scalars, 2 * len(launch.memory)):
                 kernel._set_arg_buf(index, scalar.tobytes())
-            sizes = (launch.global_size, launch.local_size)
-            self._commands.append((queues[queue], kernel, *sizes, waits, number in awaited))
-        self.upload_awaited = 0 in awaited
-        self.generation = -1  # of the arena that the arguments point into
+            command = _Command(number, queues[queue], kernel, launch, waits, number in awaited)
+            self._commands.append(command)
+            if profile or waits or command.awaited or bare_enqueue is None:
+                self._runs.append((bare, command))
+                bare = []
+            else:
+                bare.append(_bare_arguments(command))
+        self._runs.append((bare, None))
 
     def point_at(self, arena: Any, generation: int) -> None:
         for kernel, index in self._arena_arguments:
             kernel.set_arg(index, arena)
         self.generation = generation
 
-    def replay(self, events: list[Any]) -> None:
-        """Enqueues every launch, and appends its event to `events`, which starts with the upload's."""
-        enqueue, keep = cl.enqueue_nd_range_kernel, events.append
-        for queue, kernel, global_size, local_size, waits, awaited in self._commands:
-            keep(enqueue(queue, kernel, global_size, local_size, None, [events[i] for i in waits] if waits else None))
-            if awaited:
-                queue.flush()  # OpenCL asks for this before another queue waits for the event
+    def point_results_at(self, buffer: Any, start: int) -> None:
+        """Moves the status words and the outputs that follow them."""
+        for kernel, index, offset in self._result_arguments:
+            kernel.set_arg(index, buffer)
+            kernel._set_arg_buf(index + 1, _ulong(start + offset))
+
+    def replay(self, events: dict[int, Any]) -> None:
+        """Enqueues every launch. `events`, by step, starts with the upload's and gains those that are made."""
+        for bare, command in self._runs:
+            for arguments in bare:
+                if code := bare_enqueue(*arguments):
+                    label = next(c.launch.label for c in self._commands if c.kernel.int_ptr == arguments[1].value)
+                    raise DeviceError(f'launching "{label}" failed: {cl.status_code.to_string(code, "error %d")}')
+            if command:
+                step, queue, kernel, launch, waits, awaited = command
+                earlier = [events[index] for index in waits]
+                events[step] = cl.enqueue_nd_range_kernel(
+                    queue, kernel, launch.global_size, launch.local_size, None, earlier
+                )
+                if awaited:
+                    queue.flush()  # OpenCL asks for this before another queue waits for the event
+
+
+def _bare_arguments(command: _Command) -> tuple[Any, ...]:
+    rank = len(command.launch.global_size)
+    sizes = [(c_size_t * rank)(*size) for size in (command.launch.global_size, command.launch.local_size)]
+    handles = c_void_p(command.queue.int_ptr), c_void_p(command.kernel.int_ptr)
+    return *handles, c_uint(rank), None, *sizes, c_uint(0), None, None

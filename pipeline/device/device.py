@@ -16,11 +16,20 @@ from headrace.device.discovery import Connection, disconnect
 from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Source, Weight
+from headrace.kernels.launch import ALIGNMENT, Array, Source, Weight
 from headrace.plan.memory import aligned
 from headrace.plan.plan import Plan
 
 BUILD_THREADS = min(16, copying.CORES)
+PAGE = 4096
+HUGE_PAGE = 2 << 20
+
+
+def host_memory(nbytes: int) -> Array:
+    """Aligned memory. NumPy asks for huge pages, which a CPU's kernels gain from and its drivers do not use."""
+    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE
+    memory = np.empty(nbytes + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:nbytes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +54,7 @@ class Executable:
 class Device:
     def __init__(self, connection: Connection, cache: Path, copy_threads: int) -> None:
         self.connection = connection
+        self.is_cpu = connection.info.kind == "cpu"
         self.copy_threads = copy_threads
         self.programs_compiled = 0
         self.lost: str | None = None  # why
@@ -75,9 +85,16 @@ class Device:
         size = aligned(nbytes) + ALIGNMENT  # never empty, and a vector load at the very end stays inside
         flags = cl.mem_flags.READ_ONLY if is_weight else cl.mem_flags.READ_WRITE
         with reporting(f"allocating {size:,} bytes"):
-            allocation = Allocation(cl.Buffer(self.connection.context, flags, size), nbytes)
+            if self.is_cpu and size >= HUGE_PAGE:
+                buffer = self.buffer_over(host_memory(size), flags)
+            else:
+                buffer = cl.Buffer(self.connection.context, flags, size)
+        allocation = Allocation(buffer, nbytes)
         self._sizes[weakref.ref(allocation, self._sizes.pop)] = (size, is_weight)
         return allocation
+
+    def buffer_over(self, memory: Array, flags: int = cl.mem_flags.READ_WRITE) -> Any:
+        return cl.Buffer(self.connection.context, flags | cl.mem_flags.USE_HOST_PTR, 0, memory)
 
     def queue(self, *, profile: bool = False) -> Any:
         properties = cl.command_queue_properties.PROFILING_ENABLE if profile else 0

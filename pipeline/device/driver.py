@@ -1,5 +1,6 @@
 """Loads pyopencl, after telling its loader about drivers that it would not find alone."""
 
+import ctypes
 import importlib.metadata
 import os
 from collections.abc import Iterator
@@ -43,6 +44,21 @@ def _remembered_invokers(*arguments: Any, **keywords: Any) -> Any:
 
 
 cl.invoker.generate_enqueue_and_set_args = _remembered_invokers
+
+
+def _find_enqueue() -> Any:
+    """pyopencl asks for an event with every launch, which costs time on the host and on the device.
+
+    This is the same entry point, looked up as the dynamic linker did: preloaded libraries first.
+    """
+    for library in (None, cl._cl.__file__) if os.name == "posix" else ():
+        with suppress(AttributeError):
+            # PyDLL keeps the GIL. Giving it up at each launch would let a busy thread stall every one.
+            return ctypes.PyDLL(library).clEnqueueNDRangeKernel
+    return None
+
+
+bare_enqueue = _find_enqueue()
 
 _started = _forked = False
 

@@ -14,7 +14,7 @@ from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
 from headrace.errors import DeviceError
-from headrace.kernels.launch import Array
+from headrace.kernels.launch import ALIGNMENT, Array
 from headrace.plan.memory import STATUS_BYTES
 from headrace.plan.plan import Plan
 
@@ -53,18 +53,23 @@ class Slot:
         self._arena: Allocation | None = None
         self._generation = 0
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
-        self._events: list[Any] = []
+        self._events: dict[int, Any] = {}
+        self._download: Any = None
         self._results: Array | None = None
-        self._lent = False
+        self._loan: Array | None = None
+        self._loan_buffer: Any = None
         self._marks = (0, 0, 0)
 
-    def is_bound(self, executable: Executable) -> bool:
+    def is_ready(self, executable: Executable) -> bool:
         """Whether `start` can run it with nothing allocated."""
-        binding = self._bindings.get(executable)
-        return binding is not None and binding.generation == self._generation
+        binding, layout = self._bindings.get(executable), executable.plan.layout
+        if binding is None or binding.generation != self._generation:
+            return False
+        size = layout.outputs_end - layout.status
+        return not (self._lends(binding, size) and self._pool.would_allocate(size + ALIGNMENT))
 
     def bind(self, executable: Executable) -> None:
-        if self.is_bound(executable):
+        if (binding := self._bindings.get(executable)) and binding.generation == self._generation:
             return
         layout = executable.plan.layout
         with reporting("preparing a batch"):
@@ -84,7 +89,7 @@ class Slot:
             if self._profile:
                 self.device.clock_offset()
             if executable not in self._bindings:
-                self._bindings[executable] = Binding(executable, self._queues)
+                self._bindings[executable] = Binding(executable, self._queues, self._profile)
             self._bindings[executable].point_at(self._arena.buffer, self._generation)
 
     def start(self, executable: Executable, feed: Feed, on_read: Callable[[], None], may_block: bool) -> None:
@@ -100,18 +105,22 @@ class Slot:
             on_read()
             staged = time.perf_counter_ns()
 
+            source, start, size = arena, layout.status, layout.outputs_end - layout.status
             into = None
-            if layout.outputs_end - layout.status > LEND_BYTES and not self.device.connection.unified:
-                block = self._pool.take(layout.outputs_end - layout.status, grow=may_block)
-                into = self._pool.lend(block) if block else None
-            self._lent = into is not None
-            events.append(self._transfer.upload(arena))
+            if self._lends(binding, size):
+                into = self._loan = self._pool.borrow(size + ALIGNMENT, may_allocate=may_block)
+                if self.device.connection.unified:
+                    if into is not None:  # the kernels write straight into the memory that the caller will get
+                        source = self._loan_buffer = self.device.buffer_over(into)
+                        start = 0
+                        cl.enqueue_fill_buffer(self._queues[0], source, np.int32(0), 0, STATUS_BYTES)
+                    binding.point_results_at(source, start)
+            events[0] = self._transfer.upload(arena)
             if binding.upload_awaited:
                 self._queues[0].flush()
             binding.replay(events)
             waits = [events[index] for index in plan.steps[-1].waits]
-            self._results, event = self._transfer.download(arena, layout.status, layout.outputs_end, waits, into)
-            events.append(event)
+            self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
             self._queues[0].flush()
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
@@ -120,28 +129,29 @@ class Slot:
     def is_done(self) -> bool:
         """Whether `finish` would not have to wait."""
         try:
-            return bool(self._events[-1].get_info(_STATUS) <= 0)
+            return bool(self._download.get_info(_STATUS) <= 0)
         except cl.Error:
             return True
 
     def finish(self, executable: Executable) -> Result:
         """Waits for the device, and takes the outputs."""
         assert self._results is not None
-        plan, memory = executable.plan, self._results
+        plan, memory, lent = executable.plan, self._results, self._loan is not None
         layout = plan.layout
         try:
-            self._events[-1].wait()
+            self._download.wait()
             arrived = time.perf_counter_ns()
             failed_check, overflowed = _status.unpack_from(memory.data)
-            outputs, copies = _output_copies(plan, memory, self._lent)
-            copy_all(copies, 0 if self._lent else layout.outputs_end - layout.status, self.device.copy_threads)
+            outputs, copies = _output_copies(plan, memory, lent)
+            copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
             self._transfer.close()
+            if self._loan_buffer is not None:
+                self._queues[0].finish()  # the device must be done with the memory before it is the caller's
             inputs = self._staged_inputs(plan) if overflowed else {}
             timing = self._timing(arrived) if self._profile else None
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"running a batch failed: {error}") from error
-        self._results = None
-        self._events.clear()
+        self._forget()
         # Believe good news at once and bad news slowly: one stall says little about the next run.
         executable.seconds = min((arrived - self._marks[0]) * 1e-9, executable.seconds * 1.25)
         return Result(outputs, failed_check, bool(overflowed), inputs, timing)
@@ -156,14 +166,22 @@ class Slot:
                 self._queues[0].finish()
         except cl.Error as error:
             self.device.lose(str(error))
-        self._results = None
-        self._events.clear()
+        self._forget()
 
     def release(self) -> None:
         self._bindings.clear()
         self._queues.clear()
         self._arena = None
         vars(self).pop("_transfer", None)
+
+    def _lends(self, binding: Binding, nbytes: int) -> bool:
+        if nbytes <= LEND_BYTES:
+            return False
+        return not self.device.connection.unified or (self.device.is_cpu and binding.results_movable)
+
+    def _forget(self) -> None:
+        self._results = self._download = self._loan = self._loan_buffer = None
+        self._events.clear()
 
     def _staged_inputs(self, plan: Plan) -> dict[str, Array]:
         assert self._arena is not None
@@ -177,8 +195,9 @@ class Slot:
         began, staged, enqueued = self._marks
         host = [("stage", began, staged), ("enqueue", staged, enqueued), ("collect", arrived, time.perf_counter_ns())]
         offset = self.device.clock_offset()
-        cl.wait_for_events(self._events)  # all have run, but a driver may be slow to say so of each
-        return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in self._events])
+        events = [*self._events.values(), self._download]
+        cl.wait_for_events(events)  # all have run, but a driver may be slow to say so of each
+        return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in events])
 
 
 def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:

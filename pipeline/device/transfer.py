@@ -1,13 +1,15 @@
 """How a batch gets into an arena, and its results out."""
 
+import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.device.device import Device
+from headrace.device.device import Device, host_memory
 from headrace.device.driver import cl
 from headrace.kernels.launch import Array
 
@@ -32,6 +34,9 @@ def pinned(device: Device, queue: Any, nbytes: int) -> Array:
 class HostBlock:
     memory: Array
 
+    def suits(self, nbytes: int) -> bool:
+        return nbytes <= len(self.memory) <= 2 * nbytes
+
 
 class OutputPool:
     """Blocks that large outputs are views of. One comes back when the last view of it is collected."""
@@ -39,31 +44,48 @@ class OutputPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._free: deque[HostBlock] = deque()  # the collector appends on any thread, so no lock may guard it
-        self._blocks: dict[HostBlock, int] = {}
+        self._nbytes = 0  # free and on loan
+        self._growing = threading.Lock()
         self._queue: Any = None
 
-    def take(self, nbytes: int, *, grow: bool) -> HostBlock | None:
-        for block in reversed(self._free.copy()):
-            if nbytes <= block.memory.nbytes <= 2 * nbytes and self._claim(block):
-                return block
-        if not grow or nbytes > POOL_BYTES:
-            return None
-        size = roomy(nbytes)
-        for block in self._free.copy():
-            if sum(self._blocks.copy().values()) + size > POOL_BYTES and self._claim(block):
-                del self._blocks[block]
-        if sum(self._blocks.copy().values()) + size > POOL_BYTES:
-            return None
-        self._queue = self._queue or self._device.queue()
-        block = HostBlock(pinned(self._device, self._queue, size))
-        self._blocks[block] = size
-        return block
+    def would_allocate(self, nbytes: int) -> bool:
+        """Whether `borrow` would have to pin memory, which takes milliseconds."""
+        free = self._free.copy()
+        return not any(block.suits(nbytes) for block in free) and self._has_room(nbytes, free)
 
-    def lend(self, block: HostBlock) -> Array:
+    def borrow(self, nbytes: int, *, may_allocate: bool) -> Array | None:
+        """Memory that is the caller's for as long as any view of it lives. None if too much is out on loan."""
+        free = self._free.copy()
+        block = next((block for block in reversed(free) if block.suits(nbytes) and self._claim(block)), None)
+        if block is None and may_allocate:
+            block = self._allocate(nbytes)
+        if block is None:
+            return None
         # Views keep this array as their base, because its own base is not an array.
         owner = np.frombuffer(block.memory.data, np.uint8)
         weakref.finalize(owner, _give_back, weakref.ref(self._free), block).atexit = False
         return owner
+
+    def _has_room(self, nbytes: int, free: Iterable[HostBlock] = ()) -> bool:
+        return self._nbytes - sum(len(block.memory) for block in free) + roomy(nbytes) <= POOL_BYTES
+
+    def _allocate(self, nbytes: int) -> HostBlock | None:
+        with self._growing:
+            free = self._free.copy()
+            if not self._has_room(nbytes, free):
+                return None
+            for block in free:
+                if not self._has_room(nbytes) and self._claim(block):
+                    self._nbytes -= len(block.memory)
+            if not self._has_room(nbytes):
+                return None
+            if self._device.is_cpu:
+                memory = host_memory(roomy(nbytes))
+            else:
+                self._queue = self._queue or self._device.queue()
+                memory = pinned(self._device, self._queue, roomy(nbytes))
+            self._nbytes += len(memory)
+            return HostBlock(memory)
 
     def _claim(self, block: HostBlock) -> bool:
         try:
@@ -109,8 +131,8 @@ class Mapped:
         pass
 
     def open(self, arena: Any, nbytes: int) -> Array:
-        memory: Array
-        memory, _ = cl.enqueue_map_buffer(self._queue, arena, cl.map_flags.WRITE_INVALIDATE_REGION, 0, (nbytes,), "u1")
+        flags = cl.map_flags.WRITE_INVALIDATE_REGION
+        memory: Array = cl.enqueue_map_buffer(self._queue, arena, flags, 0, (nbytes,), "u1")[0]
         self._mapped = memory.base
         return memory
 
@@ -123,7 +145,7 @@ class Mapped:
             self._queue, arena, cl.map_flags.READ, start, (end - start,), "u1", "C", None, waits, False
         )
         self._mapped = memory.base
-        return memory, event
+        return (memory if into is None else into), event  # if there is an `into`, the buffer lies over it
 
     def close(self) -> None:
         if self._mapped is not None:

@@ -53,7 +53,7 @@ def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layo
         # Two blocks may share bytes only if every use of one has finished when the other is first touched.
         outlive = (dead[:, :index] > born[:, index, None]).any(0)
         precede = (born[:, :index] < dead[:, index, None]).any(0)
-        rivals = (outlive & precede).nonzero()[0]
+        rivals = np.flatnonzero(outlive & precede)
         size, offset = int(ends[index]), 0
         if size and len(rivals):
             rivals = rivals[starts[rivals].argsort()]
