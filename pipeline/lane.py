@@ -147,7 +147,8 @@ class Lane:
                 call.outputs = self._conclude(call, started, result or self._finish(started))
         except BaseException as error:
             call.error = error
-            self.slot.recover()
+            if not isinstance(error, InputError):  # which is only raised while the slot is idle
+                self.slot.recover()
         finally:
             failure = None
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.device.driver import claim_process, forked
-from headrace.errors import BusyError, ClosedError
+from headrace.errors import BusyError, ClosedError, DeviceError
 from headrace.lane import Call, Lane
 from headrace.options import Options
 from headrace.runner import Runner
@@ -42,6 +42,7 @@ class Scheduler:
         owners = [runner for runner in runners for _ in range(options.in_flight or IN_FLIGHT[runner.info.kind])]
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
+        self._working = self.slots  # lanes not set aside with a lost device
         self._lock = threading.Lock()
         self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
         self._busy = Counter({runner.device: 0 for runner in runners})
@@ -76,7 +77,7 @@ class Scheduler:
                     )
                 self._waiting[call] = None
                 return 0
-            alone = len(self._idle) == self.slots
+            alone = len(self._idle) == self._working
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
         stay = lane.start_here(call, alone and may_stay)
         if not stay:
@@ -89,6 +90,8 @@ class Scheduler:
         with self._lock:
             self._check_open()
             lane = self._lanes[number]
+            if lane.device.lost:
+                raise DeviceError(lane.device.lost)
             if lane in self._idle:
                 self._claim(lane, call).inbox.put(call)
             else:
@@ -190,6 +193,12 @@ class Scheduler:
         """The lane's next call. If there is none, the lane becomes idle."""
         if lane.reserved:
             return lane.reserved.popleft()
+        if lane.device.lost and not all(device.lost for device in self._devices):
+            # It would fail calls faster than the others can answer them, and so draw them all.
+            self._busy[lane.device] -= 1
+            self._idle = [other for other in self._idle if other.device is not lane.device]
+            self._working = len(self._idle) + self._busy.total()
+            return None
         if self._waiting:
             return self._waiting.popitem(last=False)[0]
         self._busy[lane.device] -= 1

@@ -166,6 +166,9 @@ class Slot:
                 self._queues[0].finish()
         except cl.Error as error:
             self.device.lose(str(error))
+        # Some drivers allocate at first use, so an arena that is too large would fail every later batch.
+        self._arena = None
+        self._generation += 1
         self._forget()
 
     def release(self) -> None:
