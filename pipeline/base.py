@@ -26,6 +26,11 @@ class BaseEngine:
         self._inputs = Inputs(self.inputs)
         self._scheduler = Scheduler(runners, options)
 
+    @property
+    def healthy(self) -> bool:
+        """False once the engine is closed, or has lost every device."""
+        return self._scheduler.is_serving()
+
     def statistics(self) -> Statistics:
         return self._scheduler.statistics()
 

@@ -13,6 +13,9 @@ RANK = 32
 TENSOR_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
 EXPANDED_BYTES = 2**30  # constants that the host makes out of a few bytes of model, such as sparse tensors
 REQUEST_BYTES = 2**28  # the server's default for one request body
+BUFFERED_REQUEST_BYTES = 2**31  # the bodies of all requests being served
+REQUEST_PAUSE_SECONDS = 60  # between two pieces of a body
+DRAIN_SECONDS = 30  # for requests under way, once the server is told to stop
 
 
 def check_shape(what: str, shape: Sequence[int], error: type[Error] = ModelError) -> None:

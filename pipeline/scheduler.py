@@ -126,6 +126,9 @@ class Scheduler:
                 self._count(call)
         self.hand_over(call)
 
+    def is_serving(self) -> bool:
+        return not self._closed and not all(device.lost for device in self._devices)
+
     def statistics(self) -> Statistics:
         claim_process()
         with self._lock:

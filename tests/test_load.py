@@ -173,6 +173,13 @@ def test_names_are_unique_across_subgraphs():
     assert len(set(names)) == 3 and model.graph.outputs[0].name == "y"
 
 
+def test_a_branch_may_return_a_tensor_from_outside_it():
+    branches = "then_branch = a () => (float[2] x) {}, else_branch = b () => (float[2] t) { t = Abs(x) }"
+    model = load(parse_model(f"{HEADER} g (bool c, float[2] x) => (float[2] y) {{ y = If(c) <{branches}> }}"))
+    (returned,) = model.graph[0].attributes["then_branch"].value.outputs
+    assert returned.producer().inputs == (model.graph.inputs[1],)
+
+
 def test_initialisers_are_not_inputs_and_negative_sizes_are_unknown():
     proto = product()
     proto.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, WEIGHT.shape))
@@ -222,6 +229,11 @@ def test_a_tiny_model_past_a_limit_is_refused_by_name():
         ("y = Neg(z)", 'reads "z", which nothing defines'),
         ("y = Neg(x) y = Abs(x)", '"y" is defined twice'),
         ("t = Neg(x)", 'nothing defines the output "y"'),
+        ("y = Add(x)", "has 1 inputs, expected at least 2"),
+        ("y = Cast(x)", 'lacks the attribute "to"'),
+        ("y = Softmax<axis = 1.5>(x)", "of type FLOAT, expected a value of INT"),
+        ("y = Softmax<axes = 1>(x)", 'has the attribute "axes"'),
+        ("y = Swish(x)", "newer than the model's operator set"),
         ("t = Neg(y) y = Neg(t)", "cycle"),
     ],
 )

@@ -19,6 +19,16 @@ from headrace.model.builder import Builder
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Builder
 
+# What the libraries raise for a model that they cannot take.
+_INVALID = (
+    ValueError,
+    TypeError,
+    RuntimeError,
+    DecodeError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
+
 
 def load(source: ModelSource) -> ir.Model:
     """Read and check a model.
@@ -35,7 +45,7 @@ def load(source: ModelSource) -> ir.Model:
         model.graph.sort()
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    except (ValueError, TypeError, RuntimeError, DecodeError, onnx.checker.ValidationError) as error:
+    except _INVALID as error:
         cause: BaseException = error
         while cause.__cause__:  # onnx-ir wraps an error once for each level of the model
             cause = cause.__cause__
@@ -100,6 +110,8 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         proto = _inline(proto)
     _densify(proto.graph)
     structure.check_names(proto.graph)
+    structure.check_operators(proto)
+    _own_outputs(proto.graph)
     return ir.serde.deserialize_model(proto)
 
 
@@ -128,6 +140,17 @@ def _densify(main: onnx.GraphProto) -> None:
         graph.initializer.append(weights.densify(sparse))
     for attribute in constants:
         attribute.CopyFrom(onnx.helper.make_attribute("value", weights.densify(attribute.sparse_tensor)))
+
+
+def _own_outputs(main: onnx.GraphProto) -> None:
+    """A subgraph may return a tensor from outside it, which onnx-ir follows only through a node."""
+    for graph in list(structure.nested(main)):
+        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own.update(name for node in graph.node for name in node.output)
+        for index, info in enumerate(graph.output):
+            if info.name not in own:
+                graph.node.add(op_type="Identity", input=[info.name], output=[name := f"{info.name}/returned_{index}"])
+                info.name = name
 
 
 def _tidy_inputs(graph: ir.Graph) -> None:

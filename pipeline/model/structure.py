@@ -2,8 +2,8 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
-from functools import cache
-from typing import TypeAlias
+from functools import cache, lru_cache
+from typing import NamedTuple, TypeAlias
 
 import onnx
 
@@ -73,3 +73,68 @@ def check_names(graph: onnx.GraphProto, outer: ChainMap[str, None] | None = None
     for info in graph.output:
         if info.name not in scope:
             raise ModelError(f'nothing defines the output "{info.name}"')
+
+
+def check_operators(model: onnx.ModelProto) -> None:
+    """Each standard operator has the inputs, outputs and attributes that its schema allows."""
+    versions = {opset.domain: opset.version for opset in model.opset_import}
+    version, newest = versions.get("", 1), onnx.defs.onnx_opset_version()
+    if not 1 <= version <= newest:
+        raise ModelError(f"the model imports operator set {version}, but the installed onnx knows only 1 to {newest}")
+    for node in (node for graph in (model.graph, *nested(model.graph)) for node in graph.node):
+        if not all(isinstance(text, str) for text in (node.name, node.op_type, node.domain)):
+            raise ModelError(f"{node.op_type} node {node.name!r} has a name that is not valid text")
+        if node.domain not in ("", "ai.onnx"):
+            continue
+        if "" not in versions:
+            raise ModelError("the model does not import the standard operator set; its file may be truncated")
+        if signature := _signature(node.op_type, version):
+            if fault := next(_faults(node, signature), None):
+                raise ModelError(f'{node.op_type} node "{node.name}" {fault}')
+        elif onnx.defs.has(node.op_type):
+            raise ModelError(f"{node.op_type} is newer than the model's operator set, {version}")
+
+
+class _Signature(NamedTuple):
+    """The parts of a schema that are checked, which are slow to fetch from it."""
+
+    inputs: range
+    outputs: range
+    optional_inputs: list[bool]
+    attributes: dict[str, int]
+    required: frozenset[str]
+
+
+@lru_cache(1024)
+def _signature(op_type: str, version: int) -> _Signature | None:
+    if not onnx.defs.has(op_type, version):
+        return None
+    schema = onnx.defs.get_schema(op_type, version)
+    return _Signature(
+        range(schema.min_input, schema.max_input + 1),
+        range(max(schema.min_output, 1), schema.max_output + 1),
+        [formal.option.name == "Optional" for formal in schema.inputs],
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
+    )
+
+
+def _faults(node: onnx.NodeProto, signature: _Signature) -> Iterator[str]:
+    for what, count, allowed in (
+        ("in", len(node.input), signature.inputs),
+        ("out", len(node.output), signature.outputs),
+    ):
+        if count not in allowed:
+            bound = f"at least {allowed.start}" if count < allowed.start else f"at most {allowed.stop - 1}"
+            yield f"has {count} {what}puts, expected {bound}"
+    for index, name in enumerate(node.input):
+        if not name and not signature.optional_inputs[min(index, len(signature.optional_inputs) - 1)]:
+            yield f"leaves out input {index}, which is required"
+    kind = onnx.AttributeProto.AttributeType.Name
+    for attribute in node.attribute:
+        if (expected := signature.attributes.get(attribute.name)) is None:
+            yield f'has the attribute "{attribute.name}", expected one of {sorted(signature.attributes)}'
+        elif attribute.type != expected or attribute.ref_attr_name:
+            yield f'has "{attribute.name}" of type {kind(attribute.type)}, expected a value of {kind(expected)}'
+    for name in sorted(signature.required.difference(attribute.name for attribute in node.attribute)):
+        yield f'lacks the attribute "{name}"'
