@@ -1,6 +1,7 @@
 """The networks that speed is measured on, and random batches for them. Needs no PyTorch."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +21,16 @@ FAMILIES = REFERENCE | UNTUNED | SPARE
 
 # Published weights, which need the network to fetch.
 REAL = ("real/resnet-50", "real/vit-base-patch16-224", "real/all-MiniLM-L6-v2")
+PUBLISHED = ("more/distilbert", "more/gpt2", "more/detr", "more/piper")
+# Small and seeded, each from both of PyTorch's exporters.
+ARCHITECTURES = tuple(
+    f"more/{name}{exporter}"
+    for name in (
+        "convnext", "efficientnet", "mobilenet_v2", "mobilevit", "segformer", "swin",
+        "deberta", "llama", "t5", "wav2vec2", "whisper",
+    )
+    for exporter in ("", "-dynamo")
+)  # fmt: skip
 
 
 def random_batch(inputs: Collection[str], size: int, seed: int, tokens: int = TOKENS) -> Batch:
@@ -32,6 +43,28 @@ def random_batch(inputs: Collection[str], size: int, seed: int, tokens: int = TO
         "token_type_ids": lambda: np.zeros((size, tokens), np.int64),
     }
     return {name: makers[name]() for name in inputs}
+
+
+def padded_text(size: int, tokens: int, vocabulary: int) -> Batch:
+    """Token ids, and a mask that cuts every row but the first short."""
+    rng = np.random.default_rng(tokens)
+    lengths = np.append(tokens, rng.integers(1, tokens + 1, size - 1))
+    mask = (np.arange(tokens) < lengths[:, None]).astype(np.int64)
+    return {"input_ids": rng.integers(1, vocabulary, (size, tokens)) * mask, "attention_mask": mask}
+
+
+def save_samples(samples: Sequence[Batch], model: Path) -> None:
+    for index, sample in enumerate(samples):
+        np.savez(model.with_suffix(f".inputs{index}.npz"), allow_pickle=False, **sample)
+
+
+def load_samples(model: Path) -> list[Batch]:
+    """The inputs kept beside a model that `random_batch` cannot feed."""
+    samples = []
+    for path in sorted(model.parent.glob(f"{model.stem}.inputs*.npz")):
+        with np.load(path) as archive:
+            samples.append(dict(archive))
+    return samples
 
 
 def input_names(model: str) -> tuple[str, ...]:

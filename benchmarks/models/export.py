@@ -1,10 +1,10 @@
-"""Exports one model, in a Python that has PyTorch: python -m benchmarks.models.export NAME FILE."""
+"""Exports one model, in a Python that has PyTorch. `Store.export` runs it."""
 
 import sys
 from pathlib import Path
 
 from . import seeded
-from .catalog import FAMILIES, input_names, random_batch
+from .catalog import FAMILIES, input_names, random_batch, save_samples
 from .exporter import BATCH, BATCH_AND_LENGTH, Network, check_tells_inputs_apart, write
 
 
@@ -17,13 +17,21 @@ def seeded_network(name: str, dynamo: bool) -> Network:
 
 
 def network(name: str) -> Network:
-    group, _, stem = name.rpartition("/")
-    if group in ("", "dynamo"):
-        return seeded_network(stem, dynamo=bool(group))
-    from . import published
+    stem = name.rpartition("/")[2]
+    base, dynamo = stem.removesuffix("-dynamo"), stem.endswith("-dynamo")
+    if "/" not in name:
+        return seeded_network(base, dynamo)
+    from . import architectures, published  # both import transformers, which is slow
 
-    return published.classifier({"resnet-50": "microsoft/", "vit-base-patch16-224": "google/"}[stem] + stem)
+    return published.PUBLISHED[base]() if base in published.PUBLISHED else architectures.build(base, dynamo)
+
+
+def main(name: str, partial_file: str, final_file: str) -> None:
+    chosen = network(name)
+    write(chosen, Path(partial_file))
+    if name.startswith("more/"):
+        save_samples(chosen.samples, Path(final_file))
 
 
 if __name__ == "__main__":
-    write(network(sys.argv[1]), Path(sys.argv[2]))
+    main(*sys.argv[1:])

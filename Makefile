@@ -1,0 +1,57 @@
+# Every target sets up what it needs, in .venv. Only models, test-models and bench need PyTorch, in .venv-export.
+PYTHON ?= python3
+DEVICE ?= cpu
+BIN := .venv/bin
+READY := .venv/.ready
+EXPORTER := .venv-export/.ready
+export TORCH_PYTHON ?= $(CURDIR)/.venv-export/bin/python
+
+# Name a Python that already has PyTorch as TORCH_PYTHON, and none is installed.
+ifneq ($(TORCH_PYTHON),$(CURDIR)/.venv-export/bin/python)
+EXPORTER :=
+endif
+
+.PHONY: demo test test-models models bench lint format clean
+
+demo: $(READY)
+	$(BIN)/python examples/search.py
+
+test: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8
+
+test-models: $(READY) $(EXPORTER)
+	$(BIN)/python -m benchmarks export reference,real,published,architectures
+	$(BIN)/pytest -n auto --maxprocesses 4 tests/real
+
+models: $(READY) $(EXPORTER)
+	$(BIN)/python -m benchmarks export real
+
+bench: $(READY) $(EXPORTER)
+	$(BIN)/python -m benchmarks speed $(DEVICE)
+
+# mypy cannot follow three folders that install under one name, so it reads a copy laid out as installed.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/types && cd build/types && rm -rf headrace benchmarks examples
+	cp -rp pipeline build/types/headrace
+	cp -rp ops kernels build/types/headrace/
+	cp -rp benchmarks examples build/types/
+	cd build/types && ../../$(BIN)/mypy --config-file ../../pyproject.toml headrace benchmarks examples
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf .venv .venv-export build *.egg-info
+
+$(READY): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[cpu,examples,test]'
+	touch $@
+
+.venv-export/.ready: benchmarks/requirements-export.txt
+	$(PYTHON) -m venv .venv-export
+	.venv-export/bin/pip install --no-compile --requirement $<
+	touch $@

@@ -1,0 +1,1 @@
+"""Jobs that time one library, from NumPy arrays to NumPy arrays."""
