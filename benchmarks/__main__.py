@@ -44,8 +44,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def main(
     context: typer.Context,
-    folder: Annotated[Path, typer.Option(envvar="MODELS", help="Where exported models are kept.")] = ROOT / "build/models",
-    torch_python: Annotated[Path, typer.Option(envvar="TORCH_PYTHON", help="A Python with PyTorch.")] = Path(sys.executable),
+    folder: Annotated[Path, typer.Option(envvar="MODELS", help="Where exported models are kept.")] = ROOT
+    / "build/models",
+    torch_python: Annotated[Path, typer.Option(envvar="TORCH_PYTHON", help="A Python with PyTorch.")] = Path(
+        sys.executable
+    ),
     skeleton: Annotated[
         Path | None, typer.Option(envvar="MINILM_SKELETON", exists=True, help="Reseed this file and use it as minilm.")
     ] = None,
@@ -90,7 +93,8 @@ def speed_command(
     device: Device,
     models: Models = "reference",
     row: Annotated[
-        str, typer.Option("--row", "-r", help="GPU: fp16,eager,float32,latency,portable,callers. CPU: throughput,latency.")
+        str,
+        typer.Option("--row", "-r", help="GPU: fp16,eager,float32,latency,portable,callers. CPU: throughput,latency."),
     ] = "",
     mode: Annotated[str, typer.Option(help="Only the rows of these: stream,run,callers.")] = "",
     precision: Annotated[str, typer.Option(help="Only the rows of these: float32,fp16.")] = "",
@@ -168,7 +172,9 @@ def open_command(
     precision: Literal["float32", "fp16"] = "float32", option: Options = None, json_file: Json = None,
 ) -> None:  # fmt: skip
     """Open to first result with an empty cache and a warm one, and peak host memory."""
-    finish(opening.measure_opening(setup(context, device, option), choose(models, catalog.FAMILIES), precision), json_file)
+    finish(
+        opening.measure_opening(setup(context, device, option), choose(models, catalog.FAMILIES), precision), json_file
+    )
 
 
 @app.command()
@@ -199,12 +205,16 @@ def corners_command(
     }
     if device == "cpu":
         parts["models"] = corners.measure_models(where)
-    chosen = itertools.chain.from_iterable(parts[name] for name in choose(part or ("operators" if match else ""), parts))
+    chosen = itertools.chain.from_iterable(
+        parts[name] for name in choose(part or ("operators" if match else ""), parts)
+    )
     finish(chosen, json_file, mean_floors={} if match else {"operators": 0.8}, ranked=True)
 
 
 @app.command()
-def export(context: typer.Context, names: Annotated[str, typer.Argument(help=f"Models, or {', '.join(GROUPS)}.")]) -> None:
+def export(
+    context: typer.Context, names: Annotated[str, typer.Argument(help=f"Models, or {', '.join(GROUPS)}.")]
+) -> None:
     """Write the ONNX files that are missing."""
     store: Store = context.obj[0]
     known = [*itertools.chain(*GROUPS.values()), *(f"{name}-dynamo" for name in catalog.FAMILIES)]

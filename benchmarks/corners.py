@@ -37,7 +37,9 @@ def errors_of(ours: Driver, session: Any, batches: Sequence[Batch]) -> list[floa
 def beside_onnx_runtime(model: str | bytes, batches: Sequence[Batch], options: dict[str, Any], rounds: int) -> Result:
     session = onnx_runtime.open_session(model)
     with driver(model, **options) as ours:
-        times = time_ways({"ours": ours.way("run"), "peer": partial(onnx_runtime.one_at_a_time, session)}, batches, rounds)
+        times = time_ways(
+            {"ours": ours.way("run"), "peer": partial(onnx_runtime.one_at_a_time, session)}, batches, rounds
+        )
         return {
             "device": ours.device,
             "ms": times["ours"],
@@ -89,7 +91,9 @@ def call_cost(options: dict[str, Any], rounds: int) -> Result:
     graph = synthetic.Builder()
     graph.op("Relu", "x")
     batches = [{"x": graph.weight(1, 16)} for _ in range(ROTATION)]
-    result = beside_onnx_runtime(graph.model({"x": (np.float32, (1, 16))}).SerializeToString(), batches, options, rounds)
+    result = beside_onnx_runtime(
+        graph.model({"x": (np.float32, (1, 16))}).SerializeToString(), batches, options, rounds
+    )
     return result | {"value": statistics.median(result["ms"]) * 1e3}
 
 

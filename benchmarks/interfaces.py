@@ -1,6 +1,5 @@
 """One small network through each interface, on tiny, usual and large inputs, beside ONNX Runtime on the CPU."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -95,8 +94,14 @@ def through(interface: str, shape: list[int], options: dict[str, Any], rounds: i
             "peer": partial(onnx_runtime.one_at_a_time, session),
         }
         times = time_ways(ways, batches, rounds)
-        errors = [relative_error(found["y"], session.run(None, batch)[0]) for found, batch in zip(kept, batches, strict=True)]
-        return {"ms": times["ours"], "peer": {"device": onnx_runtime.NAME, "ms": times["peer"]}, **judge(errors, options)}
+        errors = [
+            relative_error(found["y"], session.run(None, batch)[0]) for found, batch in zip(kept, batches, strict=True)
+        ]
+        return {
+            "ms": times["ours"],
+            "peer": {"device": onnx_runtime.NAME, "ms": times["peer"]},
+            **judge(errors, options),
+        }
 
 
 def measure_interfaces(setup: Setup) -> Iterator[Measure]:

@@ -47,7 +47,9 @@ def first_result(model: str, answers: str, options: dict[str, Any]) -> Result:
 def cold_and_warm(setup: Setup, model: str, precision: str) -> list[Result]:
     answers = setup.store.prepare(model, 1)
     with tempfile.TemporaryDirectory() as cache:
-        job = setup.job("opening.first_result", precision, {"cache_dir": cache}, model=setup.store.path(model), answers=answers)
+        job = setup.job(
+            "opening.first_result", precision, {"cache_dir": cache}, model=setup.store.path(model), answers=answers
+        )
         return [run_job(replace(job, environment=dict.fromkeys(CACHE_VARIABLES, cache))) for _ in range(2)]
 
 
@@ -92,7 +94,9 @@ def new_shapes(model: str, options: dict[str, Any]) -> Result:
 
 def measure_shapes(setup: Setup, model: str, precision: str) -> Iterator[Measure]:
     with tempfile.TemporaryDirectory() as cache:
-        result = run_job(setup.job("opening.new_shapes", precision, {"cache_dir": cache}, model=setup.store.export(model)))
+        result = run_job(
+            setup.job("opening.new_shapes", precision, {"cache_dir": cache}, model=setup.store.export(model))
+        )
     for key, name, unit, floor, goal in (
         ("compiled", "programs compiled for 50 shapes after 20", "", 5, None),
         ("median", "first run beyond a repeat, median", "ms", 100, 10),

@@ -80,7 +80,9 @@ def along(kind: str, method: str, operand: Random, axis: int) -> Case:
     return Case(kind, [operand], lambda t, a: getattr(a, method)(axis), {"axis": axis})
 
 
-def conv(data: Random, weight: Random, stride: int = 1, pad: int = 0, dilation: int = 1, groups: int = 1, kind: str = "Conv") -> Case:
+def conv(
+    data: Random, weight: Random, stride: int = 1, pad: int = 0, dilation: int = 1, groups: int = 1, kind: str = "Conv"
+) -> Case:
     axes = len(data.shape) - 2
     function = f"{'conv' if kind == 'Conv' else 'conv_transpose'}{axes}d"
     options = {"stride": stride, "padding": pad, "dilation": dilation, "groups": groups}
@@ -158,7 +160,9 @@ CASES = {
     "resize nearest": resize(x(1, 128, 40, 40), 2.0, "nearest", "nearest"),
     "resize linear": resize(x(1, 21, 64, 64), 4.0, "linear", "bilinear"),
     "resize cubic": resize(x(1, 3, 480, 640), 0.5, "cubic", "bicubic"),
-    "grid sample": Case("GridSample", [x(2, 32, 64, 64), x(2, 96, 96, 2)], functional("grid_sample", align_corners=False)),
+    "grid sample": Case(
+        "GridSample", [x(2, 32, 64, 64), x(2, 96, 96, 2)], functional("grid_sample", align_corners=False)
+    ),
     "max pool": Case("MaxPool", [MAP], functional("max_pool2d", 3, 2, 1), POOL),
     "average pool": Case("AveragePool", [MAP], functional("avg_pool2d", 3, 2, 1, count_include_pad=False), POOL),
     "lstm": recurrent("LSTM", 4, 100, 8, 256),

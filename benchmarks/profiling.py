@@ -44,7 +44,9 @@ def stage_ms(runs: Sequence[Sequence[Span]]) -> dict[str, float]:
         return span.label if span.kind == "host" else span.kind
 
     names = dict.fromkeys(stage(span) for span in runs[0])
-    return {name: statistics.median(busy_ms(span for span in run if stage(span) == name) for run in runs) for name in names}
+    return {
+        name: statistics.median(busy_ms(span for span in run if stage(span) == name) for run in runs) for name in names
+    }
 
 
 def profile(model: str, size: int, options: dict[str, Any], trace_file: str | None = None) -> Result:
@@ -92,12 +94,17 @@ def kernel_table(kernels: Sequence[Result], top: int) -> str:
 def measure_kernels(setup: Setup, models: Sequence[str], precision: str, size: int, top: int) -> Iterator[Measure]:
     with setup.preparing(models) as prepared:
         # On one queue, so that the times add up.
-        jobs = {model: profile_job(setup, model, prepared[model], precision, size, options={"queues": 1}) for model in models}
+        jobs = {
+            model: profile_job(setup, model, prepared[model], precision, size, options={"queues": 1})
+            for model in models
+        }
         for model, result in run_jobs(jobs, setup.jobs):
             measure = Measure(f"kernels {model} {precision} b{size}", unit="ms", error=result.get("error", ""))
             if not measure.error:
                 note = f"{len(result['kernels'])} launches; {describe(result['stages'])}\n{kernel_table(result['kernels'], top)}"
-                measure = replace(measure, value=result["stages"]["kernel"], note=note, context=(result["device"],), data=result)
+                measure = replace(
+                    measure, value=result["stages"]["kernel"], note=note, context=(result["device"],), data=result
+                )
             yield measure
 
 
@@ -109,7 +116,9 @@ def measure_traces(setup: Setup, models: Sequence[str], precision: str, size: in
             for model, rows in sizes.items()
         }
         for model, result in run_jobs(jobs, setup.jobs):
-            yield from [Measure(model, error=result["error"])] if "error" in result else overlaps(folder / f"{model}.json")
+            yield from (
+                [Measure(model, error=result["error"])] if "error" in result else overlaps(folder / f"{model}.json")
+            )
 
 
 def measure_pipeline(setup: Setup, models: Sequence[str], precision: str, size: int) -> Iterator[Measure]:

@@ -43,8 +43,12 @@ class Setup:
         self, model: str, answers: Future[Path], precision: str, size: int, mode: str, options: Mapping[str, Any]
     ) -> Job:
         arguments = {"model": self.store.path(model), "answers": answers, "size": size, "mode": mode}
-        return replace(self.job("contenders.ours.measure", precision, options, rounds=self.rounds, **arguments), after=answers)
+        return replace(
+            self.job("contenders.ours.measure", precision, options, rounds=self.rounds, **arguments), after=answers
+        )
 
     def pytorch_job(self, function: str, arguments: Mapping[str, Any]) -> Job:
         threads = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "OMP_NUM_THREADS": "4"}  # many compile at once
-        return Job(f"contenders.pytorch.{function}", arguments, 4 * self.timeout, self.store.torch_python, None, threads)
+        return Job(
+            f"contenders.pytorch.{function}", arguments, 4 * self.timeout, self.store.torch_python, None, threads
+        )

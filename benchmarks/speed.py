@@ -74,7 +74,9 @@ def measure(setup: Setup, rows: Sequence[Row], with_peer: bool) -> Iterator[Meas
             options: dict[str, Any] = {} if row.core == "auto" else {"core": row.core}
             if row.mode == "callers":
                 options["max_batch"] = 64
-            jobs[our_key(row)] = setup.our_job(row.model, prepared[row.model], row.precision, row.size, row.mode, options)
+            jobs[our_key(row)] = setup.our_job(
+                row.model, prepared[row.model], row.precision, row.size, row.mode, options
+            )
             if row not in peered:
                 continue
             setups = sorted({other.peer for other in peered if peer_key(other) == peer_key(row)})

@@ -81,7 +81,11 @@ def driver(model: Any, **options: Any) -> Iterator[Driver]:
 
 def judge(errors: Sequence[float], options: dict[str, Any]) -> Result:
     worst, tolerance = float(np.max(errors)), 1e-2 if options.get("precision") == "fp16" else 1e-4
-    wrong = {} if worst <= tolerance else {"error": f"wrong outputs: relative error {worst:.1e}, expected {tolerance:g} at most"}
+    wrong = (
+        {}
+        if worst <= tolerance
+        else {"error": f"wrong outputs: relative error {worst:.1e}, expected {tolerance:g} at most"}
+    )
     return {"relative_error": worst, **wrong}
 
 

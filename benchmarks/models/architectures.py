@@ -52,7 +52,13 @@ LAYERS = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
     "intermediate_size": 160, "initializer_range": 0.1,
 }  # fmt: skip
-TWO_STACKS = {"vocab_size": VOCABULARY, "d_model": 64, "pad_token_id": 0, "decoder_start_token_id": 1, "use_cache": False}
+TWO_STACKS = {
+    "vocab_size": VOCABULARY,
+    "d_model": 64,
+    "pad_token_id": 0,
+    "decoder_start_token_id": 1,
+    "use_cache": False,
+}
 
 ARCHITECTURES = {
     "convnext": Architecture(
@@ -75,7 +81,8 @@ ARCHITECTURES = {
     "swin": Architecture(
         "SwinForImageClassification",
         images,
-        IMAGE | {"embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "window_size": 6, "attn_implementation": "eager"},
+        IMAGE
+        | {"embed_dim": 24, "depths": [2, 2], "num_heads": [2, 4], "window_size": 6, "attn_implementation": "eager"},
     ),
     "deberta": Architecture(
         "DebertaV2Model",
@@ -86,7 +93,15 @@ ARCHITECTURES = {
     "t5": Architecture(
         "T5ForConditionalGeneration",
         lambda size, length: text(size, length) | decoder(size, length),
-        TWO_STACKS | {"d_kv": 16, "d_ff": 160, "num_layers": 2, "num_heads": 4, "feed_forward_proj": "gated-gelu", "attn_implementation": "eager"},
+        TWO_STACKS
+        | {
+            "d_kv": 16,
+            "d_ff": 160,
+            "num_layers": 2,
+            "num_heads": 4,
+            "feed_forward_proj": "gated-gelu",
+            "attn_implementation": "eager",
+        },
     ),
     "wav2vec2": Architecture(
         "Wav2Vec2ForCTC",

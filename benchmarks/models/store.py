@@ -90,5 +90,7 @@ class Store:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         outputs = session.run(None, pool_of_rows([port.name for port in session.get_inputs()], size))
         with whole(answers) as partial:
-            np.savez(partial, **{port.name: output for port, output in zip(session.get_outputs(), outputs, strict=True)})
+            np.savez(
+                partial, **{port.name: output for port, output in zip(session.get_outputs(), outputs, strict=True)}
+            )
         return answers
