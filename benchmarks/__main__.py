@@ -131,9 +131,15 @@ def speed_command(
 
 @app.command()
 def kernels(
-    context: typer.Context, device: Device, models: Models = "reference", precision: Precision = None, size: Size = None,
-    top: int = 20, option: Options = None, json_file: Json = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    device: Device,
+    models: Models = "reference",
+    precision: Precision = None,
+    size: Size = None,
+    top: int = 20,
+    option: Options = None,
+    json_file: Json = None,
+) -> None:
     """Time per kernel beside FLOP/s and bytes/s, and the host's share of a batch."""
     where, names = setup(context, device, option), choose(models, catalog.FAMILIES)
     finish(profiling.measure_kernels(where, names, *usual(device, precision, size), top), json_file)
@@ -141,9 +147,15 @@ def kernels(
 
 @app.command()
 def pipeline(
-    context: typer.Context, device: Device, models: Models = "reference", precision: Precision = None, size: Size = None,
-    option: Options = None, rounds: Rounds = 5, json_file: Json = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    device: Device,
+    models: Models = "reference",
+    precision: Precision = None,
+    size: Size = None,
+    option: Options = None,
+    rounds: Rounds = 5,
+    json_file: Json = None,
+) -> None:
     """A stream against its slowest stage, and the gains from batches in flight and from queues."""
     where, names = setup(context, device, option, rounds), choose(models, catalog.FAMILIES)
     finish(profiling.measure_pipeline(where, names, *usual(device, precision, size)), json_file)
@@ -151,9 +163,14 @@ def pipeline(
 
 @app.command()
 def trace(
-    context: typer.Context, device: Device, out: Path, models: Models = "minilm", precision: Precision = None,
-    size: Size = None, option: Options = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    device: Device,
+    out: Path,
+    models: Models = "minilm",
+    precision: Precision = None,
+    size: Size = None,
+    option: Options = None,
+) -> None:
     """Save traces of these models and of a four-branch graph in the folder OUT, and say what overlaps in them."""
     out.mkdir(parents=True, exist_ok=True)
     where, names = setup(context, device, option), choose(models, catalog.FAMILIES)
@@ -168,9 +185,13 @@ def overlap_command(files: list[Path]) -> None:
 
 @app.command("open")
 def open_command(
-    context: typer.Context, device: Device, models: Models = "resnet50",
-    precision: Literal["float32", "fp16"] = "float32", option: Options = None, json_file: Json = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    device: Device,
+    models: Models = "resnet50",
+    precision: Literal["float32", "fp16"] = "float32",
+    option: Options = None,
+    json_file: Json = None,
+) -> None:
     """Open to first result with an empty cache and a warm one, and peak host memory."""
     finish(
         opening.measure_opening(setup(context, device, option), choose(models, catalog.FAMILIES), precision), json_file
@@ -179,9 +200,13 @@ def open_command(
 
 @app.command()
 def shapes(
-    context: typer.Context, device: Device, model: Annotated[str, typer.Option("--model", "-m")] = "minilm",
-    precision: Literal["float32", "fp16"] = "float32", option: Options = None, json_file: Json = None,
-) -> None:  # fmt: skip
+    context: typer.Context,
+    device: Device,
+    model: Annotated[str, typer.Option("--model", "-m")] = "minilm",
+    precision: Literal["float32", "fp16"] = "float32",
+    option: Options = None,
+    json_file: Json = None,
+) -> None:
     """What a new batch size and text length cost."""
     finish(opening.measure_shapes(setup(context, device, option), model, precision), json_file)
 

@@ -101,7 +101,8 @@ def measure_kernels(setup: Setup, models: Sequence[str], precision: str, size: i
         for model, result in run_jobs(jobs, setup.jobs):
             measure = Measure(f"kernels {model} {precision} b{size}", unit="ms", error=result.get("error", ""))
             if not measure.error:
-                note = f"{len(result['kernels'])} launches; {describe(result['stages'])}\n{kernel_table(result['kernels'], top)}"
+                note = f"{len(result['kernels'])} launches; {describe(result['stages'])}\n"
+                note += kernel_table(result["kernels"], top)
                 measure = replace(
                     measure, value=result["stages"]["kernel"], note=note, context=(result["device"],), data=result
                 )

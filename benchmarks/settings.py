@@ -24,7 +24,7 @@ class Setup:
 
     @contextmanager
     def preparing(self, models: Iterable[str], size: int | None = None) -> Iterator[dict[str, Future[Path]]]:
-        """Export models in the background. With a batch size, find their right answers, and give those files instead."""
+        """Export models in the background. With a batch size, each future is of the file of right answers."""
         work = self.store.export if size is None else partial(self.store.prepare, size=size)
         with ThreadPoolExecutor(max(1, CORES // 2)) as pool:
             yield {model: pool.submit(work, model) for model in dict.fromkeys(models)}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 Array = npt.NDArray[Any]
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
@@ -24,12 +24,11 @@ def read_sentences(path: Path) -> list[str]:
 class MiniLM:
     def __init__(self) -> None:
         self.file = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        self.tokenizer.enable_padding()  # to the longest text of each batch
-        self.tokenizer.enable_truncation(256)
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
     def tokenize(self, texts: Sequence[str]) -> dict[str, Array]:
-        encodings = self.tokenizer.encode_batch(list(texts))
+        """A batch as long as its longest text."""
+        encodings = self.tokenizer.encode_batch(list(texts), padding=Padding(), truncation=Truncation(256))
         return {
             "input_ids": np.array([encoding.ids for encoding in encodings]),
             "attention_mask": np.array([encoding.attention_mask for encoding in encodings]),

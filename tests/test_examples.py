@@ -25,10 +25,9 @@ def reference_vectors(texts):
     from tokenizers import Tokenizer
 
     session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
-    tokenizer.no_padding()
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).compile()
     for text in texts:
-        ids = np.array([tokenizer.encode(text).ids])
+        ids = np.array([tokenizer.encode(text, padding=None).ids])
         (states,) = session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
         mean = states[0].mean(axis=0, dtype=np.float64)
         yield mean / np.linalg.norm(mean)

@@ -1,6 +1,6 @@
 """The networks that speed is measured on, and random batches for them. Needs no PyTorch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -36,7 +36,7 @@ ARCHITECTURES = tuple(
 def random_batch(inputs: Collection[str], size: int, seed: int, tokens: int = TOKENS) -> Batch:
     """Random values for the named inputs of an image classifier or a text encoder."""
     rng = np.random.default_rng(seed)
-    makers = {
+    makers: dict[str, Callable[[], Array]] = {
         "pixel_values": lambda: rng.standard_normal((size, 3, 224, 224), np.float32),
         "input_ids": lambda: rng.integers(1000, 30000, (size, tokens)),
         "attention_mask": lambda: np.ones((size, tokens), np.int64),
