@@ -1,0 +1,34 @@
+"""The one place that decides how each product and convolution runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..language.tensor import Tensor
+from ..language.types import FLOAT, HALF
+from ..language.views import full
+from ..target import Settings
+from . import portable
+from .convolution import Convolution
+from .product import Product
+
+
+@dataclass(frozen=True)
+class Core:
+    chunk: int  # bytes along K that it loads at once
+    prepare: Callable[[Product, Settings], Tensor]
+
+
+PORTABLE = Core(16, portable.prepare)
+CORES = {"portable": PORTABLE, "vector": PORTABLE, "mma": PORTABLE, "wgmma": PORTABLE}
+
+
+def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
+    """A product or convolution in the terms of the chosen core. Other nodes are returned as they are."""
+    if not isinstance(node, Product | Convolution):
+        return node
+    if node.size == 0 or any(operand.size == 0 for operand in node.operands):
+        return full(node.shape, 0, node.dtype)
+    core = CORES[settings.core] if node.dtype in (FLOAT, HALF) else PORTABLE
+    if isinstance(node, Convolution):
+        return node.as_product(core.chunk, settings)
+    return core.prepare(node, settings)

@@ -1,0 +1,111 @@
+"""The core for any GPU: OpenCL 1.2, tiles in local memory, and every element type."""
+
+from dataclasses import dataclass
+
+from ..builder import Job, Kernel
+from ..language.expression import variable, vector_variable
+from ..language.sizes import ceil_div, estimate, round_up, static_factor
+from ..language.tensor import Packed, Tensor
+from ..language.types import c_type, register_type
+from ..language.views import pad
+from ..launch import Launch
+from ..target import Settings, Target
+from .operands import operand_type, unchanged
+from .product import Product, Tiled
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A group's share of the result, and each work item's share of that."""
+
+    m: int
+    n: int
+    k: int
+    item_m: int
+    item_n: int
+
+    @property
+    def threads(self) -> int:
+        return self.m // self.item_m * (self.n // self.item_n)
+
+    def local_bytes(self, itemsize: int) -> int:
+        return 2 * self.k * (self.m + 4 + self.n) * itemsize
+
+
+# Each with its speed on a large product, relative to the first.
+TILES = {
+    Tile(128, 128, 16, 8, 8): 1.0,
+    Tile(128, 64, 16, 8, 8): 0.9,
+    Tile(128, 32, 16, 8, 4): 0.65,
+    Tile(64, 64, 16, 4, 4): 0.55,
+    Tile(32, 32, 16, 4, 4): 0.35,
+    Tile(16, 16, 8, 4, 4): 0.1,
+    Tile(4, 4, 4, 4, 4): 0.001,
+}
+
+
+def choose_tile(product: Product, target: Target) -> Tile:
+    batch, m, n = map(estimate, product.shape)
+    itemsize = register_type(product.dtype).itemsize
+
+    def time(tile: Tile) -> float:
+        waves = ceil_div(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n), target.compute_units)
+        return waves * tile.m * tile.n / TILES[tile]
+
+    fitting = (
+        t for t in TILES if t.threads <= target.max_group_size and t.local_bytes(itemsize) <= target.local_memory
+    )
+    return min(fitting, key=time)
+
+
+def prepare(product: Product, settings: Settings) -> Tensor:
+    a, b = product.operands
+    tile = choose_tile(product, settings.target)
+    depth = round_up(product.k, tile.k)
+    dtype = operand_type(a, b, settings)
+    a, b = pad(a, (product.batch, product.m, depth)), pad(b, (product.batch, depth, round_up(product.n, 4)))
+    return PortableProduct(product, a, Packed(b.shape, dtype, unchanged, [b]) if b.known else b, tile)
+
+
+class PortableProduct(Tiled):
+    def __init__(self, product: Product, a: Tensor, b: Tensor, tile: Tile) -> None:
+        super().__init__(product, a, b)
+        self.tile = tile
+
+    def generate(self, job: Job) -> list[Launch]:
+        kernel, tile, (a, b) = Kernel(job), self.tile, self.operands
+        _, depth, padded_n = b.shape
+        batch, m = variable("batch", self.batch), variable("m", self.m)
+        kernel.define(
+            "load_a", "int batch, int m, int k", kernel.element(a, (batch, m, vector_variable("k", depth, 4))), 4
+        )
+        at = (batch, variable("k", depth), vector_variable("n", padded_n, 4))
+        kernel.define("load_b", "int batch, int k, int n", kernel.element(b, at), 4)
+        ragged = static_factor(self.n) % 4 != 0
+        kernel.define_epilogue(
+            "int batch, int m, int n",
+            lambda width: (batch, m, vector_variable("n", self.n, width)),
+            [4, 1][: 1 + ragged],
+        )
+        constants: dict[str, int | str] = {"M": self.m, "N": self.n, "K": depth, "PADDED_N": padded_n}
+        constants |= {
+            "TILE_M": tile.m,
+            "TILE_N": tile.n,
+            "TILE_K": tile.k,
+            "ITEM_M": tile.item_m,
+            "ITEM_N": tile.item_n,
+        }
+        constants |= {"value_t": c_type(self.dtype), "vector_t": c_type(self.dtype, 4)}
+        groups = self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+        variant = f"portable {tile.m}x{tile.n}"
+        return [
+            kernel.launch(
+                "contraction/portable.cl",
+                [groups],
+                [tile.threads],
+                constants,
+                flops=self.flops,
+                variant=variant,
+                ragged=ragged,
+            )
+        ]

@@ -1,0 +1,1 @@
+INLINE {{ T }} erf_{{ T }}({{ T }} x) { return erf(x); }

@@ -1,0 +1,1 @@
+INLINE {{ T }} exp_{{ T }}({{ T }} x) { return exp(x); }

@@ -1,0 +1,1 @@
+INLINE {{ T }} tanh_{{ T }}({{ T }} x) { return tanh(x); }

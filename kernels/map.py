@@ -1,0 +1,57 @@
+"""The kernel for work with no product or reduction in it: elementwise functions, views and gathers."""
+
+import math
+
+from .builder import Job, Kernel
+from .language.expression import ZERO, Expr, Index, unflatten, variable, vector_variable
+from .language.sizes import ceil_div, estimate, same, static_factor, varies
+from .language.tensor import Tensor
+from .launch import Launch
+from .precision import stored_type
+from .target import Settings
+
+CPU_STEPS = 512  # vectors for each work item: enough to hide the cost of starting one
+
+
+def vector_width(x: Tensor, settings: Settings) -> int:
+    """Elements of `x` to handle at once: a native vector on a CPU, and 16 bytes on a GPU."""
+    if settings.target.kind == "cpu":
+        return settings.target.vector_width
+    return min(8, 16 // stored_type(x, settings).itemsize)
+
+
+def in_memory_order(position: Expr, x: Tensor, axes: list[int]) -> dict[int, Expr]:
+    """The index along each of `axes` at a position among them."""
+    return dict(zip(axes, unflatten(position, [x.shape[axis] for axis in axes]), strict=True))
+
+
+def generate_map(job: Job) -> list[Launch]:
+    root, target = job.group.root, job.settings.target
+    axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
+    width = vector_width(root, job.settings)
+
+    def index(split: int, width: int) -> Index:
+        """Rows are the axes before `split`, and columns the rest."""
+        rows, columns = (math.prod(root.shape[axis] for axis in part) for part in (axes[:split], axes[split:]))
+        found = in_memory_order(variable("row", rows), root, axes[:split])
+        found |= in_memory_order(vector_variable("column", columns, width), root, axes[split:])
+        return tuple(found.get(axis, ZERO) for axis in range(root.rank))
+
+    # One long row wastes no lanes. But where a vector that crosses a real row could not be read at once, rows are kept.
+    split, inner = 0, root.shape[axes[-1]] if axes else 1
+    if len(axes) > 1 and static_factor(inner) % width and estimate(inner) >= width:
+        parts = Kernel(job).element(root, index(0, width)).walk()
+        split = len(axes) - 1 if any(part.kind in ("quotient", "remainder") and part.lanes for part in parts) else 0
+    columns = inner if split else root.size
+    ragged = static_factor(columns) % width != 0
+
+    kernel = Kernel(job)
+    short = not varies(columns) and columns < width
+    for name, lanes in [("vector", width)] * (not short) + [("single", 1)] * ragged:
+        at = index(split, lanes)
+        kernel.define_store(f"compute_{name}", "int row, int column", at, kernel.element(root, at), lanes)
+    steps, threads = (CPU_STEPS, 1) if target.kind == "cpu" else (1, min(256, target.max_group_size))
+    vectors = root.size // columns * ceil_div(columns, width)
+    constants = {"COLUMNS": columns, "VECTORS": vectors, "WIDTH": width, "STEPS": steps, "ONE_ROW": not split}
+    groups = ceil_div(vectors, steps * threads)
+    return [kernel.launch("map.cl", [groups], [threads], constants, ragged=ragged, short=short)]

@@ -1,0 +1,21 @@
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+{% for key, value in macros %}
+#define {{ key }} {{ value }}
+{% endfor %}
+
+// A template opens with `KERNEL { BIND_POINTERS;`. Generated functions get every argument through PARAMETERS.
+#define KERNEL kernel __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel( \
+{% for pointer, kind, writes in pointers %}
+    global {{ "" if writes else "const " }}{{ kind }} *restrict {{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
+{% endfor %}
+    {% for size in range(sizes) %}, int size{{ size }}{% endfor %})
+#define BIND_POINTERS {% for pointer, kind, writes in pointers %}{{ pointer }} += {{ pointer }}_offset / sizeof({{ kind }}){{ "" if loop.last else ", " }}{% endfor %}
+
+#define PARAMETERS {% for pointer, kind, writes in pointers %}global {{ "" if writes else "const " }}{{ kind }} *{{ pointer }}{{ "" if loop.last else ", " }}{% endfor %}{% for size in range(sizes) %}, int size{{ size }}{% endfor %}
+
+#define ARGUMENTS {{ pointers | map("first") | join(", ") }}{% for size in range(sizes) %}, size{{ size }}{% endfor %}
+

@@ -1,0 +1,178 @@
+"""Reductions. One kernel runs several over the same rows, so that a softmax or a normalisation is one launch.
+
+Pooling and depthwise convolution are reductions too, over a view of each window.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from .builder import Generated, Job, Kernel
+from .language import functions
+from .language.expression import ZERO, Expr, Index, constant, symbol, vector_variable
+from .language.functions import Function
+from .language.sizes import ceil_div, estimate, largest_dividing, same, static_factor, varies
+from .language.tensor import Tensor, settle
+from .language.types import BOOL, DType, c_type, is_float, register_type
+from .language.views import reshape
+from .launch import Array, Launch
+from .map import in_memory_order, vector_width
+from .target import Settings
+
+UNROLLED_TRIPS = 25
+CPU_WORK = 16384  # elements for each work item
+
+
+class Reduce(Generated):
+    """`combine` over `axes`, which stay with size 1. A `window` is a reduction that makes activations."""
+
+    foldable = True
+
+    def __init__(self, combine: Function, x: Tensor, axes: tuple[int, ...], window: bool = False) -> None:
+        super().__init__([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype, [x], x.order)
+        self.combine, self.axes, self.keeps_rounding = combine, axes, window
+
+    def parameters(self) -> Hashable:
+        return self.combine, self.axes, self.keeps_rounding
+
+    def fold(self, *arrays: Array) -> Array:
+        array = arrays[0] if arrays[0].dtype == object else arrays[0].astype(register_type(self.dtype), copy=False)
+        start = identity(self.combine, self.dtype)
+        result = np.asarray(cast(np.ufunc, self.combine.numpy).reduce(array, self.axes, keepdims=True, initial=start))
+        return result if result.dtype == object else result.astype(self.dtype)
+
+    def generate(self, job: Job) -> list[Launch]:
+        return [_generate(job)]
+
+
+def identity(combine: Function, dtype: DType) -> float:
+    if combine in (functions.maximum, functions.minimum):
+        limits = np.iinfo(register_type(dtype)) if not is_float(dtype) else None
+        lowest, highest = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+        return lowest if combine is functions.maximum else highest
+    return int(combine in (functions.multiply, functions.logical_and))
+
+
+def reduce(combine: Function, x: Tensor, axes: Sequence[int], keep: bool = True, window: bool = False) -> Tensor:
+    """`combine` is add, multiply, maximum, minimum, logical_and or logical_or."""
+    if x.dtype == BOOL:
+        combine = (
+            functions.logical_or if combine in (functions.maximum, functions.logical_or) else functions.logical_and
+        )
+    axes = tuple(sorted({axis % x.rank for axis in axes}))
+    result = settle(Reduce(combine, x, axes, window)) if axes else x
+    return result if keep else reshape(result, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def total(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    return reduce(functions.add, x, axes, keep)
+
+
+def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    return total(x, axes, keep) / math.prod(x.shape[axis] for axis in axes)
+
+
+def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    powers = functions.exp(x - reduce(functions.maximum, x, axes))
+    return powers / total(powers, axes)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How rows and columns are dealt to work items."""
+
+    row_width: int  # a vector holds this many neighbouring rows,
+    column_width: int  # or this many columns of one row
+    lanes: int  # work items that share a row
+    group_rows: int  # vectors of rows that a group works on at once
+    steps: int  # and how many times it does so
+
+
+def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: int, settings: Settings) -> Split:
+    target = settings.target
+    innermost = next((axis for axis in reversed(x.order) if not same(x.shape[axis], 1)), None)
+    widths = [each for each in (2, 4, 8, 16) if each <= width]
+    row_width = largest_dividing(x.shape[kept[-1]], widths) if kept and kept[-1] == innermost else 1
+    along = innermost not in kept
+    column_width = max((each for each in widths if varies(columns) or each <= columns), default=1) if along else 1
+    trips = ceil_div(max(1, estimate(columns)), column_width)
+    if target.kind == "cpu":
+        return Split(row_width, column_width, 1, 1, 1 << (CPU_WORK // (trips * width)).bit_length())
+    threads = 1 << min(256, target.max_group_size).bit_length() - 1
+    if along:
+        # A warp to a row while rows are short, with a few vectors for each lane.
+        lanes = min(threads if trips > 512 else 32, threads, 1 << (trips // 3).bit_length() - (trips >= 3))
+    else:
+        lanes = 1
+        while (
+            trips >= 32 * lanes and lanes < threads and estimate(rows) * lanes < 1024 * row_width * target.compute_units
+        ):
+            lanes *= 4
+        lanes = min(lanes, threads)
+    return Split(row_width, column_width, lanes, threads // lanes, 1)
+
+
+def _generate(job: Job) -> Launch:
+    kernel, group = Kernel(job), job.group
+    reductions = cast(list[Reduce], group.anchors)
+    x, axes = reductions[0].operands[0], reductions[0].axes
+    kept, reduced = (
+        [axis for axis in x.order if (axis in axes) == wanted and not same(x.shape[axis], 1)]
+        for wanted in (False, True)
+    )
+    rows, columns = (math.prod(x.shape[axis] for axis in part) for part in (kept, reduced))
+    split = _choose_split(x, kept, rows, columns, vector_width(group.root, job.settings), job.settings)
+    ragged = static_factor(columns) % split.column_width != 0
+    row = in_memory_order(vector_variable("row", rows, split.row_width), x, kept)
+
+    def index(column_width: int | None) -> Index:
+        column = in_memory_order(vector_variable("column", columns, column_width), x, reduced) if column_width else {}
+        return tuple((row | column).get(axis, ZERO) for axis in range(x.rank))
+
+    totals: dict[Tensor, Expr] = {}
+    declared, column_widths = "int row, int column", {"": split.column_width} | ({"_single": 1} if ragged else {})
+    for number, reduction in enumerate(reductions):
+        for name, column_width in column_widths.items():
+            term = kernel.element(reduction.operands[0], index(column_width), totals)
+            kernel.define(f"term{number}{name}", declared, term, column_width * split.row_width)
+        for width in (1, 2, 4, 8, 16):
+            if width <= split.column_width or width == split.row_width:
+                a, b = (symbol(name, reduction.dtype, width > 1) for name in "ab")
+                kind = c_type(reduction.dtype, width)
+                kernel.define(f"combine{number}_{width}", f"{kind} a, {kind} b", reduction.combine(a, b), width)
+        start = constant(identity(reduction.combine, reduction.dtype), reduction.dtype)
+        kernel.define(f"start{number}", "int row", start, split.column_width * split.row_width)
+        totals[reduction] = symbol(f"total{number}", reduction.dtype, split.row_width > 1)
+        declared += f", {c_type(reduction.dtype, split.row_width)} total{number}"
+    for name, each in column_widths.items() if group.spreads else [("", None)]:
+        at, width = kernel.root_index(index(each)), (each or 1) * split.row_width
+        kernel.define_store(f"finish{name}", declared, at, kernel.element(group.root, at, totals), width)
+
+    trips = ceil_div(columns // split.column_width, split.lanes)
+    constants = {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "TRIPS": trips,
+        "ROW_WIDTH": split.row_width,
+        "COLUMN_WIDTH": split.column_width,
+        "LANES": split.lanes,
+        "GROUP_ROWS": split.group_rows,
+        "STEPS": split.steps,
+    }
+    return kernel.launch(
+        "reduce.cl",
+        [ceil_div(rows // split.row_width, split.group_rows * split.steps)],
+        [split.lanes * split.group_rows],
+        constants,
+        flops=x.size * (len(reductions) + 1),
+        variant=f"reduce {split.row_width}x{split.column_width}, {split.lanes} lanes",
+        kinds=tuple((c_type(each.dtype), each.dtype == BOOL) for each in reductions),
+        split=split,
+        along=not kept or (bool(reduced) and x.order.index(reduced[-1]) > x.order.index(kept[-1])),
+        ragged=ragged,
+        spreads=group.spreads,
+        unrolled=not varies(trips) and trips <= UNROLLED_TRIPS,
+    )

@@ -1,0 +1,195 @@
+"""Turns expressions into OpenCL C statements, for one value or for a vector of neighbours."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from .language.expression import TRUE, Expr, is_nonnegative, linear, multiple_of, terms_of
+from .language.functions import Function, where
+from .language.sizes import Size, same
+from .language.types import BOOL, DOUBLE, FLOAT, HALF, INT32, DType, c_type, is_float, suffix
+
+
+class Scope(Protocol):
+    """What statements need from the kernel around them."""
+
+    def size(self, size: int) -> str: ...
+    def include(self, library: str, dtype: DType, width: int) -> None: ...
+    def status(self) -> str: ...
+    def check_number(self, message: str) -> int: ...
+
+
+def first_of_run(address: Expr) -> Expr | None:
+    """The first lane's address, if the lanes lie side by side in memory."""
+    terms, offset = terms_of(address)
+    moving = [term for term in terms if term.lanes]
+    if len(moving) != 1 or moving[0].kind != "lane" or not same(terms.pop(moving[0]), 1):
+        return None
+    return linear(terms.items(), offset)
+
+
+class Statements:
+    """Each part of an expression is computed once: as a scalar where all lanes agree, as a vector where
+    OpenCL C can, and otherwise lane by lane."""
+
+    def __init__(self, scope: Scope, width: int) -> None:
+        self.scope, self.width = scope, width
+        self.lines: list[str] = []
+        self._scalars: dict[tuple[Expr, int], str] = {}
+        self._vectors: dict[Expr, str] = {}
+        self._whole: dict[Expr, bool] = {}
+
+    def value(self, x: Expr) -> str:
+        """C text for all lanes of x."""
+        if self.width == 1:
+            return self.scalar(x)
+        if x not in self._vectors:
+            self._vectors[x] = self._vector(x)
+        return self._vectors[x]
+
+    def scalar(self, x: Expr, lane: int = 0) -> str:
+        key = (x, lane if x.lanes else 0)
+        if key not in self._scalars:
+            self._scalars[key] = self._scalar(*key)
+        return self._scalars[key]
+
+    def store(self, pointer: str, cell: DType, address: Expr, x: Expr, watch_overflow: bool = False) -> None:
+        first = first_of_run(address) if self.width > 1 else None
+        if watch_overflow:
+            self.scope.include("half", FLOAT, self.width)
+            self.lines.append(f"if (overflows{suffix(self.width)}({self.value(x)})) {self.scope.status()}[1] = 1;")
+        if first is not None:
+            self._write(pointer, cell, first, 0, self.value(x), self.width)
+        else:
+            for lane in range(self.width):
+                self._write(pointer, cell, address, lane, self.scalar(x, lane), 1)
+
+    def _write(self, pointer: str, cell: DType, address: Expr, lane: int, value: str, width: int) -> None:
+        at, aligned = self.scalar(address, lane), multiple_of(address) % width == 0
+        if cell == HALF:
+            self.scope.include("half", FLOAT, width)
+            self.lines.append(f"store_half{suffix(width)}({pointer} + {at}, {value}, {int(aligned)});")
+        elif width == 1:
+            self.lines.append(f"{pointer}[{at}] = {value};")
+        elif aligned:
+            self.lines.append(f"*(global {c_type(cell, width)} *)({pointer} + {at}) = {value};")
+        else:
+            self.lines.append(f"vstore{width}({value}, 0, {pointer} + {at});")
+
+    def _declare(self, dtype: DType, width: int, text: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{c_type(dtype, width)} {name} = {text};")
+        return name
+
+    def _is_whole(self, x: Expr) -> bool:
+        """Whether x is best computed as one vector."""
+        if x not in self._whole:
+            if x.kind == "read":
+                whole = not x.args[1].lanes and first_of_run(x.args[0]) is not None
+            elif x.kind == "call":
+                whole = x.data.vectors and (is_float(x.dtype) or any(map(self._is_whole, x.args)))
+            else:
+                whole = x.kind == "symbol"
+            self._whole[x] = whole and x.lanes
+        return self._whole[x]
+
+    def _vector(self, x: Expr) -> str:
+        kind = c_type(x.dtype, self.width)
+        if not self._is_whole(x):
+            lanes = [self.scalar(x, lane) for lane in range(self.width if x.lanes else 1)]
+            text = f"{'-' if x.dtype == BOOL else ''}({kind})({', '.join(lanes)})"
+            return self._declare(x.dtype, self.width, text) if x.lanes else f"({text})"
+        if x.kind == "symbol":
+            return str(x.data[0])
+        if x.kind == "read":
+            first = first_of_run(x.args[0])
+            assert first is not None
+            return self._declare(x.dtype, self.width, self._read(x, first, 0, self.width))
+        operands = [self.value(arg) for arg in x.args]
+        size = np.dtype(INT32 if x.dtype == BOOL else x.dtype).itemsize
+        if x.data is where and size != 4:  # a mask must be as wide as what it selects
+            operands[0] = f"convert_{c_type(np.dtype(f'i{size}'), self.width)}({operands[0]})"
+        text = self._call(x, operands, self.width)
+        if x.dtype == BOOL and x.args[-1].dtype not in (BOOL, FLOAT, INT32):
+            text = f"convert_{kind}({text})"
+        return self._declare(x.dtype, self.width, text)
+
+    def _scalar(self, x: Expr, lane: int) -> str:
+        if self.width > 1 and self._is_whole(x):
+            component = f"{self.value(x)}.s{lane:x}"
+            return f"({component} & 1)" if x.dtype == BOOL else component
+        match x.kind:
+            case "constant":
+                return self._literal(x)
+            case "variable" | "symbol":
+                return str(x.data[0])
+            case "lane":
+                return str(lane)
+            case "sum":
+                text = self._sum(x, lane)
+            case "quotient" | "remainder":
+                text = self._divide(x, lane)
+            case "read":
+                text = self._read(x, x.args[0], lane, 1)
+            case "checked":
+                text = self._check(x, lane)
+            case _:
+                text = self._call(x, [self.scalar(arg, lane) for arg in x.args], 1)
+        return self._declare(x.dtype, 1, text)
+
+    def _literal(self, x: Expr) -> str:
+        value, kind = x.data, c_type(x.dtype)
+        if isinstance(value, Size):
+            return self.scope.size(value) if kind == "int" else f"({kind}){self.scope.size(value)}"
+        if not is_float(x.dtype):
+            if kind == "int" and value > -(2**31):
+                return str(value) if value >= 0 else f"({value})"
+            return f"({kind}){value}" if 0 <= value < 2**31 else f"({kind}){value % 2**64}ul"
+        if not math.isfinite(value):
+            return f"({kind})({'NAN' if math.isnan(value) else 'INFINITY' if value > 0 else '-INFINITY'})"
+        text = repr(value) if x.dtype == DOUBLE else f"{np.float32(value)!s}f"
+        return f"({text})" if text.startswith("-") else text
+
+    def _sum(self, x: Expr, lane: int) -> str:
+        parts = []
+        for term, coefficient in zip(x.args, x.data[0], strict=True):
+            name = self.scalar(term, lane)
+            parts.append(name if same(coefficient, 1) else f"{name} * {self.scope.size(coefficient)}")
+        return " + ".join(parts if same(x.data[1], 0) else [*parts, self.scope.size(x.data[1])])
+
+    def _divide(self, x: Expr, lane: int) -> str:
+        top, bottom = self.scalar(x.args[0], lane), self.scope.size(x.data)
+        if is_nonnegative(x.args[0]):
+            return f"(uint){top} {'/' if x.kind == 'quotient' else '%'} (uint){bottom}"
+        self.scope.include("integers", INT32, 1)
+        return f"floor_{'divide' if x.kind == 'quotient' else 'modulo'}_int({top}, {bottom})"
+
+    def _read(self, x: Expr, address: Expr, lane: int, width: int) -> str:
+        (pointer, cell), guard = x.data, x.args[1]
+        at, aligned = self.scalar(address, lane), multiple_of(address) % width == 0
+        if cell == HALF:
+            self.scope.include("half", FLOAT, width)
+            return f"load_half{suffix(width)}({pointer} + {at}, {self.scalar(guard, lane)}, {int(aligned)})"
+        kind = c_type(cell, width)
+        if width == 1:
+            text = f"{pointer}[{at}]"
+        else:
+            text = f"*(global const {kind} *)({pointer} + {at})" if aligned else f"vload{width}(0, {pointer} + {at})"
+        return text if guard is TRUE else f"{self.scalar(guard, lane)} ? {text} : ({kind})0"
+
+    def _check(self, x: Expr, lane: int) -> str:
+        index, (size, message) = self.scalar(x.args[0], lane), x.data
+        fits = self._declare(BOOL, 1, f"(ulong){index} < (ulong){self.scope.size(size)}")
+        failed = f"!{fits}" if x.args[1] is TRUE else f"!{fits} && {self.scalar(x.args[1], lane)}"
+        self.lines.append(f"if ({failed}) {self.scope.status()}[0] = {self.scope.check_number(message)};")
+        return f"{fits} ? (int){index} : 0"
+
+    def _call(self, x: Expr, operands: list[str], width: int) -> str:
+        function: Function = x.data
+        source = x.args[-1].dtype
+        special = function.double if source == DOUBLE else None if is_float(source) else function.integer
+        if function.library:
+            self.scope.include(function.library, x.dtype, width)
+        code = function.code if special is None else special
+        return code.format(*operands, T=c_type(x.dtype, width), A=c_type(source, width), n=suffix(width))

@@ -1,0 +1,76 @@
+"""From a traced graph to kernel launches, and from those to the launches for one batch's sizes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import cast
+
+import numpy as np
+
+from ..kernels.builder import Job, Shared
+from ..kernels.contraction.cores import choose_kernel
+from ..kernels.language.tensor import Copy, Input, Tensor
+from ..kernels.launch import Block, Launch, Lowered, Port
+from ..kernels.map import generate_map
+from ..kernels.precision import stored_type
+from ..kernels.target import Settings
+from .fuse import fuse
+from .rewrite import rewrite
+
+
+def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
+    """The result's sizes may still vary: `evaluate` makes them plain."""
+    results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
+    results = rewrite(results, lambda node: choose_kernel(node, settings).prepare(settings))
+    groups = fuse(results)
+
+    blocks: dict[Tensor, Block] = {x: Block(x.name, "input", x.size * x.dtype.itemsize) for x in inputs.values()}
+    for group in groups:
+        root, nbytes = group.root, group.root.size * stored_type(group.root, settings).itemsize
+        name = root.name if isinstance(root, Copy) else None
+        blocks[root] = Block(root.label, "scratch", nbytes) if name is None else Block(name, "output", nbytes)
+
+    shared = Shared(settings, blocks)
+    launches: list[Launch] = []
+    for group in groups:
+        if group.root.size != 0:
+            job = Job(group, shared)
+            launches += group.anchors[0].generate(job) if group.anchors else generate_map(job)
+
+    used = {memory for launch in launches for memory in launch.memory}
+    return Lowered(
+        tuple(launches),
+        {name: Port(blocks[x], x.shape, x.dtype) for name, x in inputs.items() if blocks[x] in used},
+        {name: Port(blocks[x], x.shape, x.dtype) for name, x in zip(outputs, results, strict=True)},
+        shared.status if shared.status in used else None,
+        tuple(shared.checks),
+    )
+
+
+def evaluate(lowered: Lowered, value_of: Callable[[int], int]) -> Lowered:
+    size = cache(value_of)
+
+    @cache
+    def block(old: Block) -> Block:
+        return Block(old.name, old.role, size(old.nbytes))
+
+    def port(old: Port) -> Port:
+        return Port(block(old.block), tuple(map(size, old.shape)), old.dtype)
+
+    def launch(old: Launch) -> Launch:
+        return replace(
+            old,
+            global_size=tuple(map(size, old.global_size)),
+            memory=tuple(block(each) if isinstance(each, Block) else each for each in old.memory),
+            writes=frozenset(map(block, old.writes)),
+            scalars=tuple(np.int32(size(cast(int, each))) for each in old.scalars),
+            flops=size(old.flops),
+        )
+
+    return Lowered(
+        tuple(map(launch, lowered.launches)),
+        {name: port(each) for name, each in lowered.inputs.items()},
+        {name: port(each) for name, each in lowered.outputs.items()},
+        lowered.status and block(lowered.status),
+        lowered.checks,
+    )
