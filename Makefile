@@ -11,7 +11,7 @@ ifneq ($(TORCH_PYTHON),$(CURDIR)/.venv-export/bin/python)
 EXPORTER :=
 endif
 
-.PHONY: demo test test-models models bench lint format clean
+.PHONY: demo test test-models test-ray test-mutations models bench lint format clean
 
 demo: $(READY)
 	$(BIN)/python examples/search.py
@@ -22,6 +22,12 @@ test: $(READY)
 test-models: $(READY) $(EXPORTER)
 	$(BIN)/python -m benchmarks export reference,real,published,architectures
 	$(BIN)/pytest -n auto --maxprocesses 4 tests/real
+
+test-ray: .venv-ray/.ready
+	.venv-ray/bin/pytest -m ray tests/test_ray.py
+
+test-mutations: $(READY)
+	$(BIN)/python tests/mutations.py 10000
 
 models: $(READY) $(EXPORTER)
 	$(BIN)/python -m benchmarks export real
@@ -44,7 +50,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv .venv-export build *.egg-info
+	rm -rf .venv .venv-export .venv-ray build *.egg-info
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -54,4 +60,9 @@ $(READY): pyproject.toml
 .venv-export/.ready: benchmarks/requirements-export.txt
 	$(PYTHON) -m venv .venv-export
 	.venv-export/bin/pip install --no-compile --requirement $<
+	touch $@
+
+.venv-ray/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-ray
+	.venv-ray/bin/pip install --no-compile --editable '.[cpu,ray]' psutil pytest pytest-timeout 'tritonclient[http]'
 	touch $@

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -241,7 +241,7 @@ def _attribute(schema: onnx.defs.OpSchema | None, name: str, value: Any) -> onnx
     kinds = onnx.AttributeProto
     if schema and name not in schema.attributes:
         raise ValueError(f'got the attribute "{name}", expected one of {sorted(schema.attributes)}')
-    kind = schema.attributes[name].type.value if schema else None
+    kind = int(cast(int, schema.attributes[name].type)) if schema else None
     if kind == kinds.TENSOR and not isinstance(value, onnx.TensorProto):
         value = onnx.numpy_helper.from_array(as_array(value))
     elif kind in (kinds.FLOAT, kinds.FLOATS):

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import onnx
 
@@ -113,8 +113,8 @@ def _signature(op_type: str, version: int) -> _Signature | None:
     return _Signature(
         range(schema.min_input, schema.max_input + 1),
         range(max(schema.min_output, 1), schema.max_output + 1),
-        [formal.option.name == "Optional" for formal in schema.inputs],
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        [formal.option == schema.FormalParameterOption.Optional for formal in schema.inputs],
+        {name: int(cast(int, attribute.type)) for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )
 

@@ -136,7 +136,7 @@ def _tensor(entry: dict[str, Any], where: str, tail: memoryview) -> tuple[NDArra
     if size > len(tail):
         raise InputError(f"{where}: the body has {len(tail)} bytes left, expected {size}")
     array = np.frombuffer(tail[:size], np.uint8).reshape(count, dtype.itemsize)
-    return (array != 0 if dtype == bool else array.view(dtype)).reshape(shape), tail[size:]
+    return (array != 0 if dtype.kind == "b" else array.view(dtype)).reshape(shape), tail[size:]
 
 
 def _from_numbers(data: list[Any], dtype: np.dtype[Any], where: str) -> NDArray[Any]:

@@ -46,7 +46,8 @@ class Model:
                 await self._stop.wait()
 
         self._owner = asyncio.create_task(own())
-        await asyncio.wait([opened, self._owner], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [opened, self._owner]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._owner.done():
             self._owner.result()
         self._engine = opened.result()
