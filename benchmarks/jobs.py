@@ -11,12 +11,15 @@ import select
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import ROOT
+
+REPORTED = 1500  # characters of a failure
 
 Key = TypeVar("Key", bound=Hashable)
 Result = dict[str, Any]  # holds "error" if the job failed
@@ -88,7 +91,7 @@ class Process:
         self.child.communicate()
         with self.log, self.messages:
             self.log.seek(0)
-            log = self.log.read().strip()[-3000:]
+            log = self.log.read().strip()[-REPORTED:]
         self.result = {"error": f"{failure}:\n{log}"} if result is None else result
 
 
@@ -116,4 +119,7 @@ def run_job(job: Job) -> Result:
 if __name__ == "__main__":
     os.set_inheritable(int(sys.argv[1]), False)  # or a compiler's workers would hide this process's death
     module, function = sys.argv[2].rsplit(".", 1)
-    send(getattr(importlib.import_module(f"benchmarks.{module}"), function)(**json.loads(sys.argv[3])))
+    try:
+        send(getattr(importlib.import_module(f"benchmarks.{module}"), function)(**json.loads(sys.argv[3])))
+    except Exception as error:
+        send({"error": "".join(traceback.format_exception(error, limit=-2, chain=False)[1:])[:REPORTED].strip()})
