@@ -12,13 +12,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import ROOT, corners, interfaces, opening, overlap, profiling, speed
+from . import CORES, ROOT, corners, interfaces, opening, overlap, profiling, speed
 from .models import catalog, skeleton
 from .models.store import MINILM, Store
 from .operators import CASES
 from .report import Measure, report
 from .settings import Setup
-from .timing import CORES
 
 GROUPS: dict[str, Iterable[str]] = {
     "reference": catalog.REFERENCE,
@@ -166,7 +165,7 @@ def trace(
     context: typer.Context,
     device: Device,
     out: Path,
-    models: Models = "minilm",
+    models: Models = "minilm,mobilenet_v2",
     precision: Precision = None,
     size: Size = None,
     option: Options = None,

@@ -15,9 +15,10 @@ import traceback
 from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
-from . import ROOT
+from . import CORES, ROOT
 
 REPORTED = 1500  # characters of a failure
 
@@ -54,7 +55,7 @@ def plain(argument: object) -> str:
 class Process:
     """A started job, which has either a `result` or is waiting for its turn."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, crowding: float) -> None:
         self.timeout = job.timeout
         self.result: Result | None = None
         if job.after and (error := job.after.exception()):
@@ -70,17 +71,17 @@ class Process:
             stdin=subprocess.PIPE, stdout=self.log, stderr=self.log,
         )  # fmt: skip
         os.close(writing)
-        self.listen()
+        self.listen(job.timeout * crowding)
 
     def take_turn(self) -> None:
         assert self.child.stdin
         if self.child.poll() is None:
             self.child.stdin.write(b"\n")
-        self.listen()
+        self.listen(self.timeout)
 
-    def listen(self) -> None:
-        if not select.select([self.messages], [], [], self.timeout)[0]:
-            self.finish(None, f"no answer in {self.timeout:g} s")
+    def listen(self, timeout: float) -> None:
+        if not select.select([self.messages], [], [], timeout)[0]:
+            self.finish(None, f"no answer in {timeout:g} s")
         elif not (line := self.messages.readline()):
             self.finish(None, "the process ended")
         elif (result := json.loads(line)) is not None:
@@ -101,7 +102,8 @@ def run_jobs(jobs: Mapping[Key, Job], width: int) -> Iterator[tuple[Key, Result]
     for start in range(0, len(keys), width):
         wave = keys[start : start + width]
         with ThreadPoolExecutor(width) as pool:
-            running = dict(zip(wave, pool.map(Process, [jobs[key] for key in wave]), strict=True))
+            begin = partial(Process, crowding=max(1, len(wave) / CORES))  # preparing together takes longer
+            running = dict(zip(wave, pool.map(begin, [jobs[key] for key in wave]), strict=True))
         wait([job.after for job in jobs.values() if job.after])  # later waves' exports must not disturb the timing
         while running:
             for key, process in list(running.items()):

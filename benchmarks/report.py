@@ -46,7 +46,7 @@ class Measure:
     def __str__(self) -> str:
         value = "" if self.value is None else f"{self.value:.{2 if self.value < 100 else 0}f} {self.unit}"
         targets = "/".join(f"{target:.4g}" for target in (self.floor, self.goal) if target is not None)
-        line = f"{self.name:<44} {value:>10} {targets:>9} {self.verdict:<6} {self.note}".rstrip()
+        line = f"{self.name:<46} {value:>10} {targets:>9} {self.verdict:<6} {self.note}".rstrip()
         return f"{line}\n{textwrap.indent(self.error, '    ')}" if self.error else line
 
 
@@ -113,12 +113,13 @@ def report(
             rows = [asdict(measure) | {"verdict": measure.verdict} for measure in measures]
             json_file.write_text(json.dumps(rows, indent=1))
 
-    print(f"{'':<44} {'value':>10} floor/goal", flush=True)
+    print(f"{'':<45} {'value':>10} floor/goal", flush=True)
     for measure in source:
         add(measure)
     for mean in list(geometric_means(measures, mean_floors)):
         add(mean)
     if ranked:
         print(*sorted(measures, key=worst_first), sep="\n")
-    print(*dict.fromkeys(line for measure in measures for line in measure.context), sep="\n")
+    for line in dict.fromkeys(line for measure in measures for line in measure.context):
+        print(line)
     return not any(measure.error for measure in measures)

@@ -11,6 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import tritonclient.http as triton
@@ -20,6 +21,18 @@ import headrace
 from benchmarks.models.catalog import Batch, random_batch, relative_error
 
 CONNECTIONS = 4
+
+
+@contextmanager
+def serving(model: Path, flags: Iterable[str]) -> Iterator[triton.InferenceServerClient]:
+    command = [sys.executable, "-m", "headrace", "serve", str(model), "--port", "0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            address = server.stdout.readline().split("http://")[1].strip()
+            yield triton.InferenceServerClient(address, concurrency=CONNECTIONS, network_timeout=600)
+        finally:
+            server.terminate()
 
 
 def over_http(client: triton.InferenceServerClient, model: str, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -56,29 +69,22 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
 
-    command = [sys.executable, "-m", "headrace", "serve", args.model, "--port", "0", "--device", args.device]
     with (
         headrace.BlockingEngine.open(args.model, device=args.device) as engine,
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+        serving(args.model, ["--device", args.device]) as client,
     ):
-        try:
-            assert server.stdout
-            address = server.stdout.readline().split("http://")[1].strip()
-            client = triton.InferenceServerClient(address, concurrency=CONNECTIONS, network_timeout=600)
-            batches = [random_batch([info.name for info in engine.inputs], args.batch, seed) for seed in range(8)]
-            ways: dict[str, Callable[[Iterable[Batch]], Iterator[Batch]]] = {
-                "in process": lambda source: in_process(engine, source),
-                "server": lambda source: over_http(client, args.model.stem, source),
-            }
-            for local, remote in zip(*(list(way(batches)) for way in ways.values()), strict=True):
-                assert all(relative_error(remote[name], local[name]) < 1e-6 for name in local)
-            times: dict[str, list[float]] = {name: [] for name in ways}
-            for _, (name, way) in itertools.product(range(args.rounds), ways.items()):
-                start = time.perf_counter()
-                deque(way(itertools.islice(itertools.cycle(batches), args.count)), maxlen=0)
-                times[name].append((time.perf_counter() - start) / args.count * 1e3)
-        finally:
-            server.terminate()
+        batches = [random_batch([info.name for info in engine.inputs], args.batch, seed) for seed in range(8)]
+        ways: dict[str, Callable[[Iterable[Batch]], Iterator[Batch]]] = {
+            "in process": lambda source: in_process(engine, source),
+            "server": lambda source: over_http(client, args.model.stem, source),
+        }
+        for local, remote in zip(*(list(way(batches)) for way in ways.values()), strict=True):
+            assert all(relative_error(remote[name], local[name]) < 1e-6 for name in local)
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        for _, (name, way) in itertools.product(range(args.rounds), ways.items()):
+            start = time.perf_counter()
+            deque(way(itertools.islice(itertools.cycle(batches), args.count)), maxlen=0)
+            times[name].append((time.perf_counter() - start) / args.count * 1e3)
     print(f"{args.model.name}, batch {args.batch}, on {engine.device.name}")
     for name, rounds in times.items():
         print(f"{name:10} {statistics.median(rounds):8.2f} ms a batch ({min(rounds):.2f} to {max(rounds):.2f})")

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from . import CORES
 from .jobs import Job
 from .models.store import Store
-from .timing import CORES
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """How every contender is timed: the same batches, the same rounds."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from .jobs import wait_turn
 from .models.catalog import Batch, random_batch
 
-CORES = len(os.sched_getaffinity(0))
 ROTATION = 8  # different batches
 ROUND_SECONDS = 0.1  # at least, so that filling and draining a pipeline counts for little
 

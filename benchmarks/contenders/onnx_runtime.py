@@ -10,9 +10,10 @@ from functools import partial
 
 import onnxruntime
 
+from .. import CORES
 from ..jobs import Result
 from ..models.catalog import Batch
-from ..timing import CORES, ROTATION, Way, pool_of_rows, rotation, time_ways
+from ..timing import ROTATION, Way, pool_of_rows, rotation, time_ways
 
 NAME = f"ONNX Runtime {onnxruntime.__version__} on {CORES} cores"
 
