@@ -20,7 +20,7 @@ from .language.types import DOUBLE, FLOAT, HALF, DType, c_type, is_float, regist
 from .language.views import Rearranged
 from .launch import Array, Block, Launch, Source, Weight
 from .precision import stored_type
-from .statements import Statements
+from .statements import Statements, first_of_run
 from .target import Settings
 
 _templates = jinja2.Environment(
@@ -192,6 +192,18 @@ class Kernel:
             self.define(f"epilogue{width}", declared, self.element(root, at, {anchor: value}), width)
             declared = f"{parameters}, {c_type(root.dtype, width)} result"
             self.define_store(f"store{width}", declared, at, symbol("result", root.dtype, width > 1), width)
+
+    def define_epilogue_prefetch(self, parameters: str, index: Sequence[Expr], width: int, row: Expr) -> None:
+        """Gives a CPU's template `prefetch_epilogue`, for the memory that the epilogue touches anew in each `row`."""
+        (anchor,), root, body = self.group.anchors, self.group.root, Statements(self, width)
+        at = self.root_index(index)
+        value = self.element(root, at, {anchor: symbol("value", anchor.dtype, True)})
+        places = [(part.data[0], part.args[0]) for part in value.walk() if part.kind == "read"]
+        for pointer, address in [*places, (self.pointer(root, writes=True), address_in(root, at))]:
+            parts = set(address.walk())
+            if row in parts and first_of_run(address) is not None and not any(part.kind == "read" for part in parts):
+                body.lines.append(f"PREFETCH({pointer} + {body.scalar(address)});")
+        self._add_function("void", "prefetch_epilogue", parameters, body)
 
     def _add_function(self, returns: str, name: str, parameters: str, body: Statements) -> None:
         names = ", ".join(re.findall(r"(\w+)\s*(?:,|$)", parameters))

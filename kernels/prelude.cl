@@ -3,6 +3,12 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+{% if cpu %}
+#define ROLLED _Pragma("nounroll")
+// OpenCL's own prefetch does nothing on a CPU. These fill the first cache and the second, and never fault.
+#define PREFETCH(address) __builtin_prefetch(address, 0, 3)
+#define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2)
+{% endif %}
 {% for key, value in macros %}
 #define {{ key }} {{ value }}
 {% endfor %}

@@ -21,6 +21,7 @@ class Target:
     doubles: bool = True
     max_image: tuple[int, int] | None = None  # width and height; None without images
     compute_capability: int = 0  # 90 for Hopper; 0 where inline PTX is not available
+    spare_adders: bool = False  # vector additions run beside multiplications, and there are 32 registers: Zen 4 on
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,7 @@ def _target(info: DeviceInfo, context: Any, cache: Path) -> Target:
         doubles="cl_khr_fp64" in extensions,
         max_image=(device.image2d_max_width, device.image2d_max_height) if device.image_support else None,
         compute_capability=capability,
+        spare_adders=info.kind == "cpu" and "AMD" in info.name and device.native_vector_width_float == 16,
     )
 
 

@@ -1,0 +1,18 @@
+{# The CPU's register tile: c[rows][VECTORS], which products and attention share. #}
+{% macro register_tile(width) %}
+typedef float{{ width }} vector_t;
+#define WIDTH {{ width }}
+#define EACH_SUM(rows) UNROLL for (int i = 0; i < (rows); i++) UNROLL for (int j = 0; j < VECTORS; j++)
+
+{% for name, join in (("sum", "%s + %s"), ("max", "max(%s, %s)")) %}
+INLINE float {{ name }}_of_lanes(vector_t x{{ width }}) {
+{% for size in (8, 4, 2, 1) if size < width %}
+    const float{{ size if size > 1 }} x{{ size }} = {{ join % ("x%d.lo" % (2 * size), "x%d.hi" % (2 * size)) }};
+{% endfor %}
+    return x1;
+}
+{% endfor %}
+{% endmacro %}
+
+{# One step along K. `a` is a number for each row i, and `b` a vector for each j. #}
+{% macro multiply(rows, a, b) %}EACH_SUM({{ rows }}) c[i][j] += {{ a }} * {{ b }};{% endmacro %}

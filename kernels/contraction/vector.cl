@@ -1,0 +1,159 @@
+// One work item computes a block of the result. For each slice of K it copies its rows of A to private memory,
+// whatever view they come through, and then multiplies them by each of its panels of B, a register tile at a time.
+// While one panel is in use the next is prefetched, so that weights arrive from memory at no cost.
+{% from "contraction/registers.cl" import multiply, register_tile %}
+{{ register_tile(width) }}
+#define PANEL (VECTORS * WIDTH)
+#define PITCH ((SLICE + WIDTH - 1) / WIDTH * WIDTH + WIDTH)  // the spare vector keeps rows in different cache sets
+#define SLICES ((K + SLICE - 1) / SLICE)
+{% if paired %}
+{% include "contraction/pairing.cl" +%}
+{% else %}
+#define HEADER 0
+#define PANEL_ROWS K
+{% endif %}
+{% if half_weights %}
+#define WEIGHT(from, j) load_half{{ width }}(from + (j) * WIDTH, 1, 1)
+{% elif packed %}
+#define WEIGHT(from, j) ((global const vector_t *)(from))[j]
+{% else %}
+#define WEIGHT(from, j) ((const vector_t *)(from))[j]
+{% endif %}
+
+// A row of A is a series of runs, each of RUN neighbours in memory. A run's last vector overlaps the one before.
+INLINE void copy_row(PARAMETERS, float *to, int batch, int m, int k0, int depth) {
+    for (int run = (uint)k0 / (uint)RUN; run * RUN < k0 + depth; run++) {
+        const int first = WHOLE_RUNS ? 0 : max(k0 - run * RUN, 0);
+        const int end = WHOLE_RUNS ? RUN : min(k0 + depth - run * RUN, RUN);
+        float *start = to + run * RUN - k0;
+{% if run_width > 1 %}
+        if (end - first >= {{ run_width }}) {
+            for (int k = first; k < end - {{ run_width }}; k += {{ run_width }})
+                vstore{{ run_width }}(load_a(batch, m, run, k), 0, start + k);
+            vstore{{ run_width }}(load_a(batch, m, run, end - {{ run_width }}), 0, start + end - {{ run_width }});
+        } else
+{% endif %}
+        for (int k = first; k < end; k++) start[k] = load_a_single(batch, m, run, k);
+    }
+}
+
+// Runs the epilogue on one vector of sums. The last of a row is cut into ever narrower ones.
+INLINE void finish(PARAMETERS, int batch, int m, int n, const float *sums) {
+    if (N % PANEL == 0 || n + WIDTH <= N) {
+        store{{ width }}(batch, m, n, epilogue{{ width }}(batch, m, n, *(const vector_t *)sums));
+        return;
+    }
+{% for each in tails if each > 1 %}
+    if (n + {{ each }} <= N) {
+        store{{ each }}(batch, m, n, epilogue{{ each }}(batch, m, n, vload{{ each }}(0, sums)));
+        n += {{ each }}, sums += {{ each }};
+    }
+{% endfor %}
+{% if 1 in tails %}
+    ROLLED for (; n < N; n++, sums++) store1(batch, m, n, epilogue1(batch, m, n, *sums));
+{% endif %}
+}
+
+{% macro sum_tile(rows) %}
+vector_t c[{{ rows }}][VECTORS];
+                    const float *a = (const float *)rows_of_a[tile * ROWS];
+                    weight_t *b = weights;
+                    int k = 0;
+                    EACH_SUM({{ rows }}) c[i][j] = 0;
+{% if paired %}
+                    if (pairs[tile]) { MULTIPLY_IN_PAIRS({{ rows }}); }
+{% endif %}
+                    ROLLED for (; k + 2 <= depth; k += 2) {
+                        PREFETCH_WEIGHTS;
+                        {{ multiply(rows, "a[i * PITCH + k]", "WEIGHT(b + k * PANEL, j)") }}
+                        {{ multiply(rows, "a[i * PITCH + k + 1]", "WEIGHT(b + k * PANEL + PANEL, j)") }}
+                    }
+                    if (K % 2 && k < depth) {{ multiply(rows, "a[i * PITCH + k]", "WEIGHT(b + k * PANEL, j)") }}
+{% if paired %}
+                    EACH_SUM({{ rows }}) c[i][j] *= row_scales[tile * ROWS + i];
+{% endif %}
+                    if (k0 > 0) EACH_SUM({{ rows }}) c[i][j] += sums[i][j];
+                    EACH_SUM({{ rows }}) sums[i][j] = c[i][j];
+{%- endmacro %}
+{% if packed %}
+#define weight_t global const {{ "ushort" if half_weights else "float" }}
+#define PANEL_AT(panel, k) (own_weights + HEADER + ((long)(panel) * PANEL_ROWS + (k)) * PANEL)
+{% else %}
+#define weight_t const float
+{% endif %}
+{% if prefetches %}
+#define PREFETCH_WEIGHTS PREFETCH_FAR(ahead), PREFETCH_FAR(ahead + 64), PREFETCH_FAR(ahead + 128), ahead += pace
+{% else %}
+#define PREFETCH_WEIGHTS
+{% endif %}
+
+KERNEL {
+    BIND_POINTERS;
+    const uint item = get_group_id(0), down = item % DOWN, across = item / DOWN % ACROSS, batch = item / DOWN / ACROSS;
+    const ulong all_tiles = (M + ROWS - 1) / ROWS, all_panels = (N + PANEL - 1) / PANEL;
+    const int m0 = down * all_tiles / DOWN * ROWS, tiles = (down + 1) * all_tiles / DOWN - m0 / ROWS;
+    const int first_panel = across * all_panels / ACROSS, panels = (across + 1) * all_panels / ACROSS - first_panel;
+    const int rows = min(tiles * ROWS, M - m0);
+    if (tiles == 0 || panels == 0) return;
+
+    vector_t rows_of_a[MAX_TILES * ROWS][PITCH / WIDTH];
+    vector_t all_sums[ONE_SLICE ? 1 : MAX_TILES * MAX_PANELS][ROWS][VECTORS];
+{% if packed %}
+    weight_t *own_weights = WEIGHTS + batch * (HEADER + all_panels * PANEL_ROWS * PANEL);
+{% else %}
+    vector_t staged[SLICE][VECTORS];
+{% endif %}
+{% if paired %}
+    float row_scales[MAX_TILES * ROWS], row_terms[MAX_TILES * ROWS];
+    bool pairs[MAX_TILES];
+{% endif %}
+
+    for (int k0 = 0; k0 < K; k0 += SLICE) {
+        const int depth = K % SLICE == 0 ? SLICE : min(SLICE, K - k0);
+        ROLLED for (int row = 0; row < rows; row++) copy_row(ARGUMENTS, (float *)rows_of_a[row], batch, m0 + row, k0, depth);
+        // Rows past the edge are multiplied but never stored. Stale bytes there could be slow denormals.
+        for (int row = rows; row < tiles * ROWS; row++)
+            for (int k = 0; k < PITCH / WIDTH; k++) rows_of_a[row][k] = rows_of_a[row - 1][k];
+{% if paired %}
+        for (int tile = 0; tile < tiles; tile++)
+            pairs[tile] = balance(rows_of_a + tile * ROWS, row_scales + tile * ROWS, row_terms + tile * ROWS, own_weights, k0, depth);
+{% endif %}
+
+        for (int panel = first_panel; panel < first_panel + panels; panel++) {
+{% if packed %}
+            weight_t *weights = PANEL_AT(panel, k0);
+{% else %}
+            weight_t *weights = (weight_t *)staged;
+            for (int k = 0; k < depth; k++) for (int j = 0, n = panel * PANEL; j < VECTORS; j++, n += WIDTH) {
+                staged[k][j] = n + WIDTH <= N ? load_b(batch, k0 + k, n) : 0;
+{% if tails %}
+                if (n + WIDTH > N) ROLLED for (int i = 0; n + i < N; i++) ((float *)&staged[k][j])[i] = load_b_single(batch, k0 + k, n + i);
+{% endif %}
+            }
+{% endif %}
+{% if prefetches %}
+            const bool wraps = panel + 1 == first_panel + panels && k0 + SLICE < K;
+            global const char *ahead = (global const char *)(wraps ? PANEL_AT(first_panel, k0 + SLICE) : PANEL_AT(panel + 1, k0));
+            const int pace = min(192, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
+{% endif %}
+            for (int tile = 0; tile < tiles; tile++) {
+                vector_t (*sums)[VECTORS] = all_sums[ONE_SLICE ? 0 : (panel - first_panel) * tiles + tile];
+                const int m = m0 + tile * ROWS, height = min(ROWS, M - m);
+                const bool last = k0 + SLICE >= K;
+                if (last) ROLLED for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < VECTORS; j++)
+                    prefetch_epilogue(batch, m + i, panel * PANEL + j * WIDTH);
+                if (height > ROWS / 2) {
+                    {{ sum_tile("ROWS") }}
+                } else {
+                    {{ sum_tile("ROWS / 2") }}
+                }
+                if (last) ROLLED for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < VECTORS; j++) {
+{% if paired %}
+                    sums[i][j] *= WEIGHT(PANEL_AT(panel, K + SLICES), j);
+{% endif %}
+                    finish(ARGUMENTS, batch, m + i, panel * PANEL + j * WIDTH, (const float *)&sums[i][j]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,219 @@
+"""The core for CPUs: a register tile of native vectors, packed panels of weights, and no barriers."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ..builder import Job, Kernel
+from ..language.expression import Expr, terms_of, variable, variables, vector_variable
+from ..language.sizes import Size, ceil_div, estimate, like, round_up, same, static_factor, varies
+from ..language.tensor import Packed, Tensor
+from ..language.types import FLOAT, HALF, INT32, DType
+from ..launch import Array, Launch
+from ..target import Settings, Target
+from . import pairing
+from .operands import locate, operand_type
+from .product import Product, Tiled
+
+PANEL_BYTES = 40 << 10  # a slice of one panel stays in the first cache
+BLOCK_BYTES = 384 << 10  # and a work item's sums, or all of a small B, in the second
+BLOCK_ROWS = 108  # enough that a panel takes longer to use than to fetch
+STREAMED_ROWS = 24  # with a small B, short blocks read and write memory in order
+MIN_PAIRED = 96  # of K and N; below it, balancing the rows costs more than pairing saves
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The sums that are held in registers."""
+
+    rows: int
+    vectors: int
+
+
+# Each with its speed relative to the best plain one. AVX-512 has 32 registers, and AVX2 has 16.
+WIDE_TILES = {Tile(6, 4): 1.0, Tile(8, 3): 0.99, Tile(12, 2): 0.95, Tile(12, 1): 0.8}
+NARROW_TILES = {Tile(6, 2): 1.0, Tile(10, 1): 0.8}
+PAIRED_TILES = {Tile(6, 3): 1.3, Tile(8, 2): 1.22, Tile(4, 4): 1.2}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How B is cut up. It does not depend on M, so that every batch size shares one copy of the weights."""
+
+    tile: Tile
+    width: int
+    slice_depth: int
+    paired: bool
+
+    @property
+    def panel(self) -> int:
+        return self.tile.vectors * self.width
+
+
+def native_width(target: Target) -> int:
+    return max(4, target.vector_width)
+
+
+def plain_tiles(width: int) -> dict[Tile, float]:
+    return WIDE_TILES if width == 16 else NARROW_TILES
+
+
+def choose_layout(product: Product, packed_as: DType | None, settings: Settings) -> Layout:
+    width, n = native_width(settings.target), estimate(product.n)
+    pays = settings.algorithm == "auto" and settings.target.spare_adders and min(estimate(product.k), n) >= MIN_PAIRED
+    can_pair = packed_as is not None and packed_as == FLOAT and product.k % width == 0 and product.k >= 3 * width
+    paired = can_pair and (pays or settings.algorithm == "paired")
+    tiles = PAIRED_TILES if paired else plain_tiles(width)
+    tile = min(tiles, key=lambda tile: round_up(n, tile.vectors * width) / tiles[tile])
+
+    deepest = min(512, PANEL_BYTES // (tile.vectors * width * 4)) // width * width
+    if varies(product.k):
+        return Layout(tile, width, deepest, paired)
+    if product.k <= 3 * deepest // 2:
+        return Layout(tile, width, product.k, paired)
+    step = 3 * width if paired else width
+    slices = ceil_div(product.k, deepest // step * step)
+    return Layout(tile, width, round_up(ceil_div(product.k, slices), step), paired)
+
+
+def _pack(b: Array, layout: Layout, dtype: DType, length: int) -> Array:
+    """[batch, K, N] as [batch, panels, K, layout.panel], or as `pairing` has it."""
+    batch, depth, n = b.shape
+    whole, rest = divmod(n, layout.panel)
+    packed = np.zeros((batch, length), dtype)
+    for matrix, out in zip(b, packed, strict=True):
+        shape = (whole + bool(rest), depth, layout.panel)
+        panels = np.zeros(shape, dtype) if layout.paired else out.reshape(shape)
+        panels[:whole] = matrix[:, : n - rest].reshape(depth, whole, layout.panel).swapaxes(0, 1)
+        panels[whole:, :, :rest] = matrix[:, n - rest :]
+        if layout.paired:
+            pairing.pair_up(panels, out, layout.slice_depth, layout.width)
+    return packed
+
+
+def prepare(product: Product, settings: Settings) -> Tensor:
+    a, b = product.operands
+    dtype = operand_type(a, b, settings)
+    layout = choose_layout(product, dtype if b.known else None, settings)
+    if b.known:
+        rows = pairing.panel_rows(product.k, layout.slice_depth) if layout.paired else product.k
+        length = rows * round_up(product.n, layout.panel) + layout.paired * pairing.header_length(product.k, layout.width)
+        b = Packed((product.batch, length), dtype, _pack, [b], layout, dtype, length)
+    return VectorProduct(product, a, b, layout)
+
+
+def run_length(x: Tensor) -> int:
+    """The longest pieces that the last axis divides into, each side by side in memory and all inside or all padding."""
+    depth, factor = x.shape[-1], static_factor(x.shape[-1])
+    small = [each for each in range(1, int(factor**0.5) + 1) if factor % each == 0]
+    for run in [depth, *(factor // each for each in small), *reversed(small)]:
+        k = variable("k", run)
+        found = locate(x, (*variables(x.shape[:-1]), variable("run", depth // run) * run + k))
+        terms = terms_of(found.address)[0]
+        others = [found.inside, *(term for term in terms if term is not k)]
+        if same(terms.get(k, 0), 1) and not any(k in set(each.walk()) for each in others):
+            return run
+    return 1
+
+
+@lru_cache(maxsize=4096)
+def _blocks(count: int, tiles: int, panels: int, limits: tuple[int, int], cores: int, layout: Layout) -> tuple[int, int]:
+    """Into how many blocks to cut the tiles and the panels of each of `count` products, to keep all cores busy."""
+
+    def cycles(blocks: tuple[int, int]) -> float:
+        down, across = blocks
+        rows, columns = tiles / down * layout.tile.rows, ceil_div(panels, across) * layout.panel
+        each = rows * columns / (2 * layout.width) + rows * 0.3 + columns * 0.15  # multiply, copy A, fetch B
+        return each * (ceil_div(count * down * across, cores) + 0.1 * (cores > 1))  # a core may start late
+
+    def choices(total: int, limit: int) -> list[int]:
+        least = ceil_div(total, limit)
+        return sorted({min(total, each) for step in range(2 * cores) for each in (least + step, least * (step + 1))})
+
+    return min(((d, a) for d in choices(tiles, limits[0]) for a in choices(panels, limits[1])), key=cycles)
+
+
+class VectorProduct(Tiled):
+    def __init__(self, product: Product, a: Tensor, b: Tensor, layout: Layout) -> None:
+        super().__init__(product, a, b)
+        self.k, self.layout = product.k, layout
+
+    def generate(self, job: Job) -> list[Launch]:
+        kernel, layout, b = Kernel(job), self.layout, self.operands[1]
+        tile, width, packed = layout.tile, layout.width, isinstance(b, Packed)
+        batch, m = variable("batch", self.batch), variable("m", self.m)
+        run, run_width = self._define_a(kernel, batch, m)
+        if varies(self.n):
+            tails = [1] * (static_factor(self.n) % width != 0)
+        else:
+            tails = [each for each in (8, 4, 2, 1) if self.n % width & each]
+        if not packed:
+            for name, lanes in [("load_b", width)] + [("load_b_single", 1)] * bool(tails):
+                at = (batch, variable("k", self.k), vector_variable("n", self.n, lanes))
+                kernel.define(name, "int batch, int k, int n", kernel.element(b, at), lanes)
+        elif b.dtype == HALF:
+            kernel.include("half", FLOAT, width)
+
+        def index(lanes: int) -> tuple[Expr, ...]:
+            return batch, m, vector_variable("n", self.n, lanes)
+
+        kernel.define_epilogue("int batch, int m, int n", index, [width, *tails])
+        kernel.define_epilogue_prefetch("int batch, int m, int n", index(width), width, m)
+
+        streams = packed and b.shape[1] * b.dtype.itemsize <= BLOCK_BYTES
+        one_slice = same(self.k, layout.slice_depth)
+        max_tiles = (STREAMED_ROWS if streams else BLOCK_ROWS) // tile.rows
+        max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
+        down, across = self._divide((max_tiles, max_panels), job.settings.target.compute_units)
+        constants: dict[str, int | str] = {"M": self.m, "N": self.n, "K": self.k, "DOWN": down, "ACROSS": across}
+        constants |= {"ROWS": tile.rows, "VECTORS": tile.vectors, "SLICE": layout.slice_depth, "ONE_SLICE": one_slice}
+        constants |= {"MAX_TILES": max_tiles, "MAX_PANELS": 1 if one_slice else max_panels, "RUN": run}
+        constants["WHOLE_RUNS"] = not varies(run) and layout.slice_depth % run == 0
+        if packed:
+            constants["WEIGHTS"] = kernel.pointer(b)
+        launch = kernel.launch(
+            "contraction/vector.cl",
+            [self.batch * down * across],
+            [1],
+            constants,
+            flops=self.flops,
+            variant=f"vector {tile.rows}x{layout.panel}{' paired' * layout.paired}",
+            width=width,
+            run_width=run_width,
+            tails=tuple(tails),
+            packed=packed,
+            half_weights=packed and b.dtype == HALF,
+            paired=layout.paired,
+            prefetches=packed and (not streams or not same(self.batch, 1)),
+        )
+        return [launch]
+
+    def _define_a(self, kernel: Kernel, batch: Expr, m: Expr) -> tuple[int, int]:
+        """The loaders of A. Gives the length of its runs, and the width that they are read in."""
+        a, depth = self.operands[0], self.layout.slice_depth
+        run = run_length(a)
+        if static_factor(run) % depth == 0:
+            run = depth
+        widths = (each for each in (16, 8, 4, 2, 1) if each <= self.layout.width and (varies(run) or each <= run))
+        width = next(widths)
+        start = variable("run", self.k // run) * run
+        for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
+            k = Expr("variable", INT32, (), ("k", run - lanes + 1))
+            k += Expr("lane", INT32, (), lanes) if lanes > 1 else 0
+            kernel.define(name, "int batch, int m, int run, int k", kernel.element(a, (batch, m, start + k)), lanes)
+        return run, width
+
+    def _divide(self, limits: tuple[int, int], cores: int) -> tuple[int, int]:
+        """The numbers of blocks down and across. Where a size varies they are arguments, so nothing is rebuilt."""
+        steps = (self.layout.tile.rows, self.layout.panel)
+        guess = [ceil_div(estimate(size), step) for size, step in zip((self.m, self.n), steps, strict=True)]
+        chosen = _blocks(estimate(self.batch), *guess, limits, cores, self.layout)
+        source = next((size for size in self.shape if isinstance(size, Size)), None)
+        if source is None:
+            return chosen
+        down, across = chosen
+        if chosen[0] > 4 * cores:  # the estimate may be twice the truth, which would halve every block
+            down = round_up(ceil_div(self.m, steps[0] * limits[0]), cores)
+            return down, like(across, source)
+        return like(down, source), like(across, source)
