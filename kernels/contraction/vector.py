@@ -98,7 +98,9 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     layout = choose_layout(product, dtype if b.known else None, settings)
     if b.known:
         rows = pairing.panel_rows(product.k, layout.slice_depth) if layout.paired else product.k
-        length = rows * round_up(product.n, layout.panel) + layout.paired * pairing.header_length(product.k, layout.width)
+        length = rows * round_up(product.n, layout.panel) + layout.paired * pairing.header_length(
+            product.k, layout.width
+        )
         b = Packed((product.batch, length), dtype, _pack, [b], layout, dtype, length)
     return VectorProduct(product, a, b, layout)
 
@@ -118,7 +120,9 @@ def run_length(x: Tensor) -> int:
 
 
 @lru_cache(maxsize=4096)
-def _blocks(count: int, tiles: int, panels: int, limits: tuple[int, int], cores: int, layout: Layout) -> tuple[int, int]:
+def _blocks(
+    count: int, tiles: int, panels: int, limits: tuple[int, int], cores: int, layout: Layout
+) -> tuple[int, int]:
     """Into how many blocks to cut the tiles and the panels of each of `count` products, to keep all cores busy."""
 
     def cycles(blocks: tuple[int, int]) -> float:

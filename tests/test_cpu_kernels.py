@@ -1,0 +1,122 @@
+"""The CPU's own kernels, and the algorithms that trade multiplications for additions, against float64."""
+
+import math
+
+import numpy as np
+import pytest
+
+import headrace
+
+CPU = pytest.mark.skipif(not any(each.kind == "cpu" for each in headrace.devices()), reason="there is no CPU device")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, dtype=np.float32)
+
+
+def run(build, *arrays, shapes=None, **options):
+    """The output of `build(graph, *inputs)`, and the variants of the kernels that ran."""
+    g = headrace.Graph()
+    names = [f"x{number}" for number in range(len(arrays))]
+    g.output("y", build(g, *map(g.input, names, shapes or [array.shape for array in arrays])))
+    with headrace.BlockingEngine.open(g, profile=True, **options) as engine:
+        y = engine.run(dict(zip(names, arrays, strict=True)))["y"]
+        return y, " ".join(span.variant for span in engine.trace().spans if span.kind == "kernel")
+
+
+def error(found, expected, axis=None):
+    return np.max(np.linalg.norm(found - expected, axis=axis) / np.linalg.norm(expected, axis=axis))
+
+
+def convolved(x, w, stride=1, padding=0, dilation=1, groups=1):
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    span = [(size - 1) * dilation + 1 for size in w.shape[2:]]
+    windows = np.lib.stride_tricks.sliding_window_view(x, span, (2, 3))[
+        :, :, ::stride, ::stride, ::dilation, ::dilation
+    ]
+    windows = windows.reshape(len(x), groups, -1, *windows.shape[2:])
+    y = np.einsum("bgchwij,gocij->bgohw", windows, w.reshape(groups, -1, *w.shape[1:]), optimize=True)
+    return y.reshape(len(x), -1, *y.shape[3:])
+
+
+@CPU
+@pytest.mark.parametrize("algorithm", ["direct", "paired"])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 48, 1), (7, 112, 31), (131, 1040, 200), (50, 1031, 64), (3, 5, 1000)])
+def test_the_vector_core_multiplies_any_size(m, k, n, algorithm):
+    a, b, bias = normal(m, k), normal(k, n), normal(n)
+    y, variants = run(lambda g, x: g.matmul(x, b, bias), a, device="cpu", algorithm=algorithm)
+    assert ("paired" in variants) == (algorithm == "paired" and k % 16 == 0)
+    assert error(y, a.astype(np.float64) @ b + bias) < 3e-6
+
+
+@CPU
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-6), ("fp16", 2e-3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_vector_core_multiplies_inputs_whose_sizes_vary(transposed, precision, tolerance):
+    g = headrace.Graph()
+    a = g.input("a", (2, "k", "m") if transposed else (2, "m", "k"))
+    b = g.input("b", (2, "n", "k") if transposed else (2, "k", "n"))
+    g.output("y", g.matmul(a, b, transpose_a=transposed, transpose_b=transposed))
+    with headrace.BlockingEngine.open(g, device="cpu", precision=precision) as engine:
+        for m, k, n in [(33, 70, 65), (64, 128, 128), (2, 3, 5), (300, 701, 90), (260, 1000, 127)]:
+            a, b = normal(2, m, k), normal(2, k, n, seed=1)
+            feed = {"a": a.swapaxes(1, 2), "b": b.swapaxes(1, 2)} if transposed else {"a": a, "b": b}
+            assert error(engine.run(feed)["y"], a.astype(np.float64) @ b) < tolerance
+
+
+@CPU
+def test_pairing_is_accurate_however_rows_features_and_columns_are_scaled():
+    rows, features, columns = (10 ** (3 * normal(size)) for size in (40, 384, 96))
+    a = np.abs(normal(40, 384)) * rows[:, None] * features
+    b = (normal(384, 96) + 1) / features[:, None] * columns
+    y, variants = run(lambda g, x: g.matmul(x, b), a, device="cpu", algorithm="paired")
+    assert "paired" in variants
+    expected = a.astype(np.float64) @ b
+    assert max(error(y / rows[:, None] / columns, expected / rows[:, None] / columns, axis) for axis in (0, 1)) < 1e-5
+
+
+@CPU
+@pytest.mark.parametrize("weight", [1.0, np.inf, 1e30])
+def test_pairing_keeps_zeros_infinities_and_extremes(weight):
+    a, b = normal(60, 96), normal(96, 48)
+    a[0], a[10], a[20], a[30, 5], a[40, 50] = 0, a[10] * 1e-30, a[20] * 1e25, np.inf, np.nan
+    b[:, 3], b[7], b[9, 9] = 0, 0, weight
+    y, _ = run(lambda g, x: g.matmul(x, b), a, device="cpu", algorithm="paired")
+    with np.errstate(all="ignore"):
+        expected = np.einsum("mk,kn->mn", a.astype(np.float64), b).astype(np.float32)
+    size = np.abs(np.nan_to_num(a, posinf=1)).mean(axis=1, keepdims=True) + 1e-37
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y / size, expected / size, rtol=1e-4, atol=1e-4)
+    assert not y[:30, 3].any()
+
+
+@CPU
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 3e-6), ("fp16", 2e-3)])
+@pytest.mark.parametrize(
+    ("channels", "outputs", "size", "options"),
+    [
+        (3, 20, 7, {"stride": 2, "padding": 3}),
+        (27, 40, 3, {"padding": 2, "dilation": 2}),
+        (144, 100, 3, {"stride": 2, "padding": 1}),
+        (24, 24, 3, {"groups": 2}),
+        (40, 40, 3, {"groups": 40, "padding": 1}),
+        (32, 32, 5, {"groups": 32, "padding": 2, "stride": 2}),
+    ],
+)
+def test_the_cpu_convolves(channels, outputs, size, options, precision, tolerance):
+    x, w = normal(2, channels, 13, 19), normal(outputs, channels // options.get("groups", 1), size, size)
+    y, _ = run(lambda g, x: g.conv(x, w, **options), x, device="cpu", precision=precision)
+    assert error(y, convolved(x, w, **options)) < tolerance
+
+
+@CPU
+@pytest.mark.parametrize(("name", "exact"), [("Exp", np.exp), ("Tanh", np.tanh), ("Erf", np.vectorize(math.erf))])
+def test_the_cpus_functions_are_within_four_units_in_the_last_place(name, exact):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 5001), np.linspace(0, 6, 30000), np.linspace(80, 110, 3000)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
+    y, _ = run(lambda g, x: g.op(name, x), x, device="cpu")
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64)).astype(np.float32)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(y[~finite], expected[~finite])
+    np.testing.assert_array_max_ulp(y[finite], expected[finite], 4)
