@@ -11,7 +11,7 @@ ifneq ($(TORCH_PYTHON),$(CURDIR)/.venv-export/bin/python)
 EXPORTER :=
 endif
 
-.PHONY: demo test test-models test-ray test-mutations models bench lint format clean
+.PHONY: demo test test-models test-ray test-mutations conformance models bench lint format clean
 
 demo: $(READY)
 	$(BIN)/python examples/search.py
@@ -28,6 +28,9 @@ test-ray: .venv-ray/.ready
 
 test-mutations: $(READY)
 	$(BIN)/python tests/mutations.py 10000
+
+conformance: $(READY)
+	$(BIN)/python tests/conformance.py --jobs 2 '$(PATTERN)'
 
 models: $(READY) $(EXPORTER)
 	$(BIN)/python -m benchmarks export real
