@@ -53,6 +53,8 @@ def identity(combine: Function, dtype: DType) -> float:
         limits = np.iinfo(register_type(dtype)) if not is_float(dtype) else None
         lowest, highest = (limits.min, limits.max) if limits else (-math.inf, math.inf)
         return lowest if combine is functions.maximum else highest
+    if combine is functions.log_add_exp:
+        return -math.inf
     return int(combine in (functions.multiply, functions.logical_and))
 
 

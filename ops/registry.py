@@ -2,13 +2,17 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..kernels.language.errors import Invalid
-from ..kernels.language.tensor import Tensor
+import onnx
 
+from ..kernels.language.errors import Invalid, Unsupported
+from ..kernels.language.tensor import Tensor
+from ..kernels.language.types import DType
+
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 # An argument that is an input in some opsets and an attribute in others.
@@ -72,6 +76,20 @@ def sizes(values: Numbers) -> list[int]:
 def ints(values: Numbers) -> list[int]:
     """Numbers that decide the form of a kernel, such as axes."""
     return [int(value) for value in sizes(values)]
+
+
+def choose(attribute: str, value: str, choices: Mapping[str, T]) -> T:
+    if value not in choices:
+        raise Unsupported(f'got {attribute}="{value}", expected one of {", ".join(choices)}')
+    return choices[value]
+
+
+def type_of(code: int) -> DType:
+    """The type that an attribute names."""
+    dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(code)
+    if dtype.kind in "Oc":
+        raise Unsupported(f"tensors of type {onnx.TensorProto.DataType.Name(code).lower()} are not supported")
+    return dtype
 
 
 def axis_of(axis: int, rank: int) -> int:

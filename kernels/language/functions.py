@@ -154,6 +154,12 @@ is_nan = Function("is_nan", "isnan({0})", np.isnan, result=BOOL)
 logical_and = Function("logical_and", "{0} & {1}", np.logical_and)
 logical_or = Function("logical_or", "{0} | {1}", np.logical_or)
 logical_not = Function("logical_not", "!{0}", np.logical_not)
+bitwise_and = Function("bitwise_and", "{0} & {1}", np.bitwise_and)
+bitwise_or = Function("bitwise_or", "{0} | {1}", np.bitwise_or)
+bitwise_xor = Function("bitwise_xor", "{0} ^ {1}", np.bitwise_xor)
+bitwise_not = Function("bitwise_not", "~{0}", np.invert)
+shift_left = Function("shift_left", "{0} << {1}", np.left_shift)
+shift_right = Function("shift_right", "{0} >> {1}", np.right_shift)
 # Among expressions, a tensor is read in a branch only where that branch is taken.
 where = Function("where", "{0} ? {1} : {2}", np.where, on_sizes=True)
 
@@ -162,6 +168,13 @@ floor = Function("floor", "floor({0})", np.floor, "{0}")
 sqrt = Function("sqrt", "sqrt({0})", np.sqrt, cost=4)
 exp = Function("exp", "exp_{T}({0})", np.exp, double="exp({0})", library="exp", cost=8)
 log = Function("log", "log({0})", np.log, cost=16)
+# Equal operands are taken apart, since the difference of two infinities is a NaN.
+log_add_exp = Function(
+    "log_add_exp",
+    "fmax({0}, {1}) + log1p(exp({0} == {1} ? ({T})0 : -fabs({0} - {1})))",
+    np.logaddexp,
+    cost=32,
+)
 
 
 @cache

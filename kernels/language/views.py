@@ -13,7 +13,7 @@ from .expression import FALSE, TRUE, Expr, Index, all_of, as_index, constant, fl
 from .formula import Fetch, Formula
 from .functions import where
 from .sizes import hint, same, varies
-from .tensor import Compute, Copy, Shape, Tensor, broadcast_index, broadcast_shapes, holds_size, settle, tensor
+from .tensor import Compute, Copy, Shape, Tensor, broadcast_index, broadcast_shapes, compute, holds_size, settle, tensor
 
 T = TypeVar("T")
 
@@ -233,6 +233,11 @@ def full(shape: Sequence[int], value: float, dtype: np.dtype[np.generic]) -> Ten
     return broadcast(tensor(value, dtype), shape)
 
 
+def iota(size: int, axis: int = 0, rank: int = 1) -> Tensor:
+    """0, 1, ... `size` - 1 as int32, along one axis of a tensor whose other sizes are 1."""
+    return compute(replace([1] * rank, axis % rank, size), lambda index: index[axis])
+
+
 def strided(x: Tensor, shape: Sequence[int], starts: Sequence[int], steps: Sequence[int]) -> Tensor:
     whole = _same_shape(shape, x.shape) and all(same(start, 0) for start in starts) and all(same(s, 1) for s in steps)
     return x if whole else settle(Slice(x, shape, starts, steps))
@@ -241,6 +246,10 @@ def strided(x: Tensor, shape: Sequence[int], starts: Sequence[int], steps: Seque
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     axis %= x.rank
     return strided(x, replace(x.shape, axis, length), replace([0] * x.rank, axis, start), [1] * x.rank)
+
+
+def flip(x: Tensor, axis: int) -> Tensor:
+    return strided(x, x.shape, replace([0] * x.rank, axis, x.shape[axis] - 1), replace([1] * x.rank, axis, -1))
 
 
 def pad(x: Tensor, shape: Sequence[int], before: Sequence[int] | None = None, fill: float = 0) -> Tensor:

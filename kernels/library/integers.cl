@@ -9,6 +9,10 @@ INLINE {{ T }} truncated_divide_{{ T }}({{ T }} a, {{ T }} b) {
 {% endif %}
 }
 
+INLINE {{ T }} truncated_modulo_{{ T }}({{ T }} a, {{ T }} b) {
+    return b == ({{ T }})0 ? b : a - truncated_divide_{{ T }}(a, b) * b;
+}
+
 INLINE {{ T }} floor_divide_{{ T }}({{ T }} a, {{ T }} b) {
     const {{ T }} zero = 0, one = 1, quotient = truncated_divide_{{ T }}(a, b);
     return b != zero && quotient * b != a && (a < zero) != (b < zero) ? quotient - one : quotient;

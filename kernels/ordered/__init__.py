@@ -1,0 +1,1 @@
+"""Kernels in which the order of elements matters: scans, sorts and scatters."""
