@@ -17,6 +17,7 @@ from pathlib import Path
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
+import platformdirs
 import ray
 from ray import serve
 
@@ -25,14 +26,10 @@ from headrace.server.ray import Model
 
 def start_cluster(cpus: int, folder: str) -> None:
     # Even with its reports off, Ray asks the clouds' metadata addresses where it is running, unless a file in the
-    # home folder tells it. So its own processes get a home that does, and the replicas get the real one back.
+    # home folder tells it. So the cluster gets a home of its own that does.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    home = str(Path.home())
     os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=folder)
-    try:
-        ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env={"env_vars": {"HOME": home}})
-    finally:
-        os.environ["HOME"] = home
+    ray.init("local", num_cpus=cpus, include_dashboard=False)
 
 
 def main() -> None:
@@ -42,11 +39,13 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000)
     args = parser.parse_args()
 
+    cache = platformdirs.user_cache_path("headrace")  # in the real home
     with tempfile.TemporaryDirectory() as folder:
         start_cluster(args.replicas, folder)
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": args.port})
-            serve.run(Model.options(num_replicas=args.replicas).bind(args.model.absolute()))
+            deployment = Model.options(num_replicas=args.replicas)  # type: ignore[attr-defined]
+            serve.run(deployment.bind(args.model.absolute(), cache_dir=cache))
             stop = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())

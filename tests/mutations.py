@@ -67,8 +67,6 @@ MODELS = [
 ]
 NUMBERS = [0, 1, -1, 2, 3, -3, 7, 2**31 - 1, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
-    ["Add", "Div", "Where", "Relu", "MatMul", "Gather", "Conv", "Concat", "Reshape", "TopK", "Shape", "Softmax", "Expand", "Constant", "Loop", "Nonesuch"]
-)
 VALUES = [None, True, "", "x", "\ud800", "FP16", "BOOL", 1.5, 1e999, [], {}, [[1], [2, 3]], [None], *NUMBERS, 10**30]
 
 
