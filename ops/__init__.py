@@ -32,3 +32,4 @@ __all__ = [
     "reductions",
     "shapes",
 ]
+from . import attention, microsoft, recurrent, resize, sampling
