@@ -35,7 +35,9 @@ def for_each_head(x: Tensor, heads: int) -> Tensor:
     batch, own, *rest = x.shape
     if heads % own != 0:
         raise Invalid(f"{heads} query heads cannot share {own} heads of keys and values")
-    return reshape(broadcast(reshape(x, (batch, own, 1, *rest)), (batch, own, heads // own, *rest)), (batch, heads, *rest))
+    return reshape(
+        broadcast(reshape(x, (batch, own, 1, *rest)), (batch, own, heads // own, *rest)), (batch, heads, *rest)
+    )
 
 
 def scaled_scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:

@@ -11,7 +11,7 @@ from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.tensor import Tensor, tensor
 from ..kernels.language.types import INT32
-from ..kernels.language.views import concatenate, full, move_axis, narrow, permute, reshape
+from ..kernels.language.views import concatenate, full, move_axis, narrow, reshape
 from ..kernels.reduce import softmax, total
 from . import registry
 from .activations import gelu, sigmoid

@@ -1,6 +1,5 @@
 """Normalisations. Statistics are kept in float32 or wider, whatever the input's type."""
 
-
 from collections.abc import Callable, Sequence
 
 from ..kernels.language import functions as f

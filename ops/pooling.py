@@ -77,11 +77,14 @@ def average_pool(
 ) -> Tensor:
     windows, afters = slide(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     sums = pool(f.add, x, windows)
-    if not ceil_mode and (count_include_pad or not any([*windows.before, *afters])):
+    # The specification is silent on what `ceil_mode` adds. PyTorch and ONNX Runtime never count it. ONNX's
+    # own example of dilated windows with no declared pads does, so that form follows the example.
+    counts_overhang = count_include_pad and pads is None and max(windows.dilations) > 1
+    if counts_overhang or (not ceil_mode and (count_include_pad or not any([*windows.before, *afters]))):
         return sums / math.prod(kernel_shape)
 
     def count(index: Index) -> Expr:
-        """The taps that fall on the input, or on its declared padding; never those that `ceil_mode` adds."""
+        """The taps that fall on the input, or on its declared padding."""
         taps = constant(1)
         for axis, size in enumerate(x.shape[2:]):
             low, high = (-windows.before[axis], size + afters[axis]) if count_include_pad else (0, size)

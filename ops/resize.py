@@ -209,7 +209,9 @@ def resize(
         return full([lengths.get(axis, size) for axis, size in enumerate(x.shape)], 0, x.dtype)
 
     # Along the innermost axis each element is a gather, so that goes when the tensor is smallest.
-    stretches.sort(key=lambda each: (each.up > each.down, x.order.index(each.axis) * (-1 if each.up > each.down else 1)))
+    stretches.sort(
+        key=lambda each: (each.up > each.down, x.order.index(each.axis) * (-1 if each.up > each.down else 1))
+    )
     gathers = any(each.axis == x.order[-1] for each in stretches)
     y = x if is_float(x.dtype) or mode == "nearest" else x.astype(FLOAT)
     for each in stretches:
@@ -219,7 +221,9 @@ def resize(
             continue
         if each is not stretches[0] and (gathers or mode == "cubic") and isinstance(y, Compute):
             y = Copy(y, y.order)
-        table = _filter(each, RADII[mode], cubic_coeff_a, bool(antialias), bool(exclude_outside), register_type(y.dtype))
+        table = _filter(
+            each, RADII[mode], cubic_coeff_a, bool(antialias), bool(exclude_outside), register_type(y.dtype)
+        )
         y = _blend(y, each.axis, *table)
     for each in stretches if region is not None else []:
         y = _fill_outside(y, each, extrapolation_value)
