@@ -221,7 +221,7 @@ class Kernel:
         *,
         flops: int = 0,
         variant: str = "",
-        hopper: bool = False,
+        hopper: int = 0,
         **options: Any,
     ) -> Launch:
         """`constants` become macros, and may be varying sizes. `options` go to Jinja, and must be hashable."""
@@ -264,7 +264,7 @@ class Kernel:
     def _render(self, template: str, **options: Any) -> str:
         target = self.settings.target
         return _render(
-            template, ptx=target.compute_capability, cpu=target.kind == "cpu", half=self.settings.half, **options
+            template, ptx=target.compute_capability >= 80, cpu=target.kind == "cpu", half=self.settings.half, **options
         )
 
 

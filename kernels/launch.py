@@ -41,7 +41,9 @@ class Source:
 
     name: str
     text: str = field(repr=False)
-    hopper: bool = False  # has instructions hidden behind "//90a ", which need the PTX retargeted to sm_90a
+    # Not 0 if it has instructions hidden behind "//90a ", which need the PTX retargeted to sm_90a. Its registers
+    # are then limited so that this many groups fit on a compute unit.
+    hopper: int = 0
 
 
 @dataclass(frozen=True)

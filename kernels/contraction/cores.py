@@ -7,7 +7,7 @@ from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
 from ..language.views import full
 from ..target import Settings
-from . import portable, vector
+from . import portable, tensor_cores, vector
 from .convolution import Convolution
 from .product import Product
 
@@ -19,7 +19,8 @@ class Core:
 
 
 PORTABLE = Core(16, portable.prepare)
-CORES = {"portable": PORTABLE, "vector": Core(1, vector.prepare), "mma": PORTABLE, "wgmma": PORTABLE}
+TENSOR = Core(16, tensor_cores.prepare)
+CORES = {"portable": PORTABLE, "vector": Core(1, vector.prepare), "mma": TENSOR, "wgmma": TENSOR}
 
 
 def choose_kernel(node: Tensor, settings: Settings) -> Tensor:

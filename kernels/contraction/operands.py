@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..builder import address_in
+from ..builder import Kernel, address_in
 from ..language.expression import Expr, multiple_of, variables, vector_variable
 from ..language.sizes import round_up, static_factor
 from ..language.tensor import Constant, Copy, Packed, Tensor
@@ -58,3 +58,14 @@ def in_chunks(x: Tensor, chunk: int, dtype: DType, settings: Settings) -> Tensor
         return x
     padded = pad(x, replace(x.shape, x.rank - 1, round_up(x.shape[-1], chunk)))
     return Packed(padded.shape, dtype, unchanged, [padded]) if padded.known else Copy(padded, stored=dtype)
+
+
+def define_location(kernel: Kernel, name: str, parameters: str, x: Tensor, rows: Sequence[Expr], chunk: int) -> str:
+    """For an operand that `in_chunks` gave: defines address_NAME and inside_NAME for the chunk that starts
+    at `k` of a row, and returns the pointer that addresses count from."""
+    found = locate(x, (*rows, vector_variable("k", x.shape[-1], chunk)))
+    first = first_of_run(found.address)
+    assert first is not None
+    kernel.define(f"address_{name}", parameters, first)
+    kernel.define(f"inside_{name}", parameters, found.inside)
+    return kernel.pointer(found.base)

@@ -244,3 +244,14 @@ def round_up(a: int, multiple: int) -> int:
 def largest_dividing(size: int, choices: Iterable[int]) -> int:
     """The largest of `choices` that divides `size` in every batch, or 1."""
     return max((choice for choice in choices if static_factor(size) % choice == 0), default=1)
+
+
+def smaller(a: int, b: int) -> int:
+    """`min`, without tying the trace to which one it is."""
+    return (
+        a.tape.derive(min, a, b)
+        if isinstance(a, Size)
+        else b.tape.derive(min, a, b)
+        if isinstance(b, Size)
+        else min(a, b)
+    )

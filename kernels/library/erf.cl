@@ -8,6 +8,17 @@ INLINE {{ T }} erf_{{ T }}({{ T }} x) {
     const {{ T }} scale = as_{{ T }}((power + 127) << 23);
     return copysign((1.0f - scale) - scale * rest, x);
 }
+{% elif ptx and half and S == "float" %}
+// tanh of a fitted polynomial, in six instructions. Its error is about half precision's own rounding.
+INLINE {{ T }} erf_{{ T }}({{ T }} x) {
+    const {{ T }} square = fmin(x * x, 16.0f);
+    x *= (-0.00178647953f * square + 0.104081198f) * square + 1.12814338f;
+{% for i in range(width) %}
+{% set lane = ".s%x" % i if width > 1 else "" %}
+    { float y; asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x{{ lane }})); x{{ lane }} = y; }
+{% endfor %}
+    return x;
+}
 {% else %}
 INLINE {{ T }} erf_{{ T }}({{ T }} x) { return erf(x); }
 {% endif %}

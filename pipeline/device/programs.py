@@ -28,11 +28,16 @@ def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
         program = _from_source(context, source)
         binary = program.get_info(cl.program_info.BINARIES)[0]
         if source.hopper:
-            # No option selects sm_90a, but NVIDIA's binary is PTX text, and the driver loads what it is given.
-            binary = re.sub(rb"\.target sm_90\b", b".target sm_90a", binary).replace(b"//90a ", b"")
+            binary = for_hopper(binary, source.hopper)
             program = _from_binary(context, binary)
     write_checked(path, binary)
     return program, True
+
+
+def for_hopper(ptx: bytes, resident: int) -> bytes:
+    """No option selects sm_90a, but NVIDIA's binary is PTX text, and the driver loads what it is given."""
+    ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(b"//90a ", b"")
+    return re.sub(rb"\.reqntid.*", rb"\g<0>\n.minnctapersm %d" % resident, ptx)
 
 
 def read_checked(path: Path) -> bytes | None:

@@ -14,6 +14,7 @@ from ..kernels.launch import Block, Launch, Lowered, Port
 from ..kernels.map import generate_map
 from ..kernels.precision import stored_type
 from ..kernels.target import Settings
+from .attention import fuse_attention
 from .fuse import fuse
 from .rewrite import rewrite
 
@@ -21,6 +22,7 @@ from .rewrite import rewrite
 def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
     """The result's sizes may still vary: `evaluate` makes them plain."""
     results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
+    results = rewrite(results, lambda node: fuse_attention(node, settings))
     results = rewrite(results, lambda node: choose_kernel(node, settings).prepare(settings))
     groups = fuse(results)
 

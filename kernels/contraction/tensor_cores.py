@@ -1,0 +1,93 @@
+"""The cores for NVIDIA's tensor cores: `mma.sync` on Ampere and later, and `wgmma` on Hopper."""
+
+import numpy as np
+
+from ..builder import Job, Kernel
+from ..language.expression import variable, vector_variable
+from ..language.functions import Function
+from ..language.sizes import ceil_div, estimate, smaller, static_factor, varies
+from ..language.tensor import Tensor
+from ..language.types import FLOAT, HALF
+from ..language.views import concatenate, permute, reshape
+from ..launch import Array, Launch
+from ..precision import stored_type
+from ..target import Settings
+from .operands import define_location, in_chunks, operand_type
+from .product import Product, Tiled
+from .tensor_tiles import Tile, choose_tile
+
+LARGEST_TF32 = float.fromhex("0x1.ffcp127")
+
+
+def _to_tf32(x: Array) -> Array:
+    bits = np.clip(x, -LARGEST_TF32, LARGEST_TF32).view(np.uint32)
+    bits += 0x1000
+    bits &= 0xFFFFE000
+    return bits.view(np.float32)
+
+
+to_tf32 = Function("to_tf32", "to_tf32{n}({0})", _to_tf32, library="tf32", cost=4)
+
+
+def prepare(product: Product, settings: Settings) -> Tensor:
+    """Both operands get K innermost. B gains a first axis of planes: for float32, its high part and remainder."""
+    a, b = product.operands
+    dtype = operand_type(a, b, settings)
+    b = permute(b, (0, 2, 1))
+    b = reshape(b, (1, *b.shape))
+    if dtype == FLOAT:
+        high = to_tf32(b)
+        b = concatenate([high, b - high], 0)
+    a, b = (in_chunks(each, 16 // dtype.itemsize, dtype, settings) for each in (a, b))
+    return TensorProduct(product, a, b, choose_tile(product, dtype == FLOAT, settings))
+
+
+class TensorProduct(Tiled):
+    def __init__(self, product: Product, a: Tensor, b: Tensor, tile: Tile) -> None:
+        super().__init__(product, a, b)
+        self.tile = tile
+
+    def generate(self, job: Job) -> list[Launch]:
+        kernel, tile, (a, b), target = Kernel(job), self.tile, self.operands, job.settings.target
+        planes, depth = b.shape[0], a.shape[2]
+        dtype = HALF if planes == 1 else FLOAT
+        batch, m = variable("batch", self.batch), variable("m", self.m)
+        chunk = 16 // dtype.itemsize
+        pointer_a = define_location(kernel, "a", "int batch, int m, int k", a, (batch, m), chunk)
+        at = (variable("plane", planes), batch, variable("n", self.n))
+        pointer_b = define_location(kernel, "b", "int plane, int batch, int n, int k", b, at, chunk)
+        width = 8 if stored_type(job.group.root, job.settings).itemsize <= 2 else 4
+        ragged = static_factor(self.n) % width != 0
+        kernel.define_epilogue(
+            "int batch, int m, int n",
+            lambda each: (batch, m, vector_variable("n", self.n, each)),
+            [width, 1][: 1 + ragged],
+        )
+        if dtype == FLOAT:
+            kernel.include("tf32", FLOAT, 1)
+
+        # A short K fits in local memory whole, and is then fetched at once.
+        steps = tile.stages + 1 if varies(depth) else ceil_div(depth, 8 * chunk)
+        stages, ahead = (steps, steps) if steps <= tile.stages else (tile.stages, tile.stages - 1 - tile.overlap)
+        tiles = self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+        resident = tile.resident(stages, planes, target)
+        constants: dict[str, int | str] = {"BATCHES": self.batch, "M": self.m, "N": self.n, "K": depth}
+        constants |= {"A": pointer_a, "B": pointer_b, "ELEMENT_BYTES": dtype.itemsize, "PLANES": planes}
+        constants |= {"TILE_M": tile.m, "TILE_N": tile.n, "FRAGMENTS": tile.fragments, "THREADS": tile.threads}
+        constants |= {"STAGES": stages, "AHEAD": ahead, "OVERLAP": tile.overlap, "PERSISTENT": tile.persistent}
+        constants |= {"WIDTH": width, "RUN": 16 // width, "BAND": 8 if estimate(self.n) > 16 * tile.n else 1}
+        wgmma = job.settings.core == "wgmma"
+        launch = kernel.launch(
+            "contraction/tensor_cores.cl",
+            [smaller(tiles, resident * target.compute_units) if tile.persistent else tiles],
+            [tile.threads],
+            constants,
+            flops=self.flops,
+            variant=f"{job.settings.core} {tile.m}x{tile.n}x{stages}",
+            hopper=resident if wgmma and target.compute_capability else 0,
+            wgmma_columns=tile.n if wgmma else 0,
+            split=dtype == FLOAT,
+            width=width,
+            ragged=ragged,
+        )
+        return [launch]
