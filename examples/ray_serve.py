@@ -1,4 +1,4 @@
-"""Serve a model from several replicas on a Ray cluster of this one machine, which nothing else can reach.
+"""Serve a model from several replicas on a Ray cluster of this one machine, on loopback.
 
 python examples/ray_serve.py model.onnx --replicas 2 --port 8000
 
@@ -24,12 +24,21 @@ from ray import serve
 from headrace.server.ray import Model
 
 
+def keep_replica_on_loopback() -> None:
+    """Each replica opens a gRPC port on every interface, and Ray has no setting for it."""
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+
+
 def start_cluster(cpus: int, folder: str) -> None:
     # Even with its reports off, Ray asks the clouds' metadata addresses where it is running, unless a file in the
     # home folder tells it. So the cluster gets a home of its own that does.
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=folder)
-    ray.init("local", num_cpus=cpus, include_dashboard=False)
+    workers = {"worker_process_setup_hook": keep_replica_on_loopback}
+    ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=workers)
 
 
 def main() -> None:

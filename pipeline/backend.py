@@ -25,8 +25,7 @@ class BackendRep(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a batch, or a list in the model's order. The outputs can be indexed by position or by name."""
         if isinstance(inputs, list | tuple):
-            infos = self.engine.inputs
-            names = [info.name for info in infos if len(inputs) == len(infos) or not info.optional]
+            names = [info.name for info in self.engine.inputs]
             if len(inputs) != len(names):
                 raise InputError(f"got {len(inputs)} inputs, expected {len(names)}: {', '.join(names)}")
             inputs = dict(zip(names, inputs, strict=True))

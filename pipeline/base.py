@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 
 class BaseEngine:
     def __init__(self, runners: Sequence[Runner], options: Options) -> None:
-        self.inputs: tuple[TensorInfo, ...] = runners[0].program.inputs
+        accepted = runners[0].program.inputs
+        self.inputs: tuple[TensorInfo, ...] = tuple(info for info in accepted if not info.optional)
+        self.optional_inputs: tuple[TensorInfo, ...] = tuple(info for info in accepted if info.optional)
         self.outputs: tuple[TensorInfo, ...] = runners[0].program.outputs
         self.devices: tuple[DeviceInfo, ...] = tuple(runner.info for runner in runners)
         self.device: DeviceInfo = self.devices[0]
         self._options = options
-        self._inputs = Inputs(self.inputs)
+        self._inputs = Inputs(accepted)
         self._scheduler = Scheduler(runners, options)
 
     @property

@@ -17,6 +17,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import numpy as np
+import onnx
 from onnx import numpy_helper
 from onnx.parser import parse_model
 
@@ -111,7 +112,17 @@ def mutated_model(rng):
         return damaged(model.SerializeToString(), rng)
     names = ["", *(name for node in model.graph.node for name in (*node.input, *node.output))]
     for _ in range(rng.choice([1, 1, 2])):
-        parent, key = rng.choice(list(fields(model)))
+        # Most damage to the structure is caught on loading. Attributes and constants reach the compiler.
+        parts = [*model.graph.initializer, *(attribute for node in model.graph.node for attribute in node.attribute)]
+        numbers = [
+            (values, i)
+            for p in parts
+            for values in (getattr(p, "ints", ()), getattr(p, "int64_data", ()))
+            for i in range(len(values))
+        ]
+        numbers += [(part, "i") for part in parts if getattr(part, "type", None) == onnx.AttributeProto.INT]
+        numbers += [(node, "op_type") for node in model.graph.node]
+        parent, key = rng.choice(numbers if rng.random() < 0.6 else list(fields(model)))
         old = parent[key] if isinstance(key, int) else getattr(parent, key)
         if isinstance(key, int) and (hasattr(old, "ListFields") or rng.random() < 0.2):
             parent.append(old) if rng.random() < 0.3 else parent.pop(key)

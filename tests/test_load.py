@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.parser import parse_model
 
-from headrace import limits
+from headrace import BlockingEngine, limits
 from headrace.errors import ModelError
 from headrace.model import weights
 from headrace.model.load import load
@@ -180,8 +180,18 @@ def test_a_branch_may_return_a_tensor_from_outside_it():
     assert returned.producer().inputs == (model.graph.inputs[1],)
 
 
-def test_initialisers_are_not_inputs_and_negative_sizes_are_unknown():
+def test_an_initialiser_listed_as_an_input_is_a_default():
+    model = parse_model(HEADER + "g (float[2] x, float[1] gain = {3}) => (float[2] y) { y = Mul(x, gain) }")
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "n"
+    with BlockingEngine.open(model) as engine:
+        assert [info.name for info in engine.inputs] == ["x"]
+        assert engine.run([1, 2])["y"].tolist() == [3, 6]
+        assert engine.run({"x": [1, 2], "gain": [5, 7]})["y"].tolist() == [5, 14]
+
+
+def test_an_old_exporters_weights_are_not_inputs_and_negative_sizes_are_unknown():
     proto = product()
+    proto.ir_version = 3
     proto.graph.input.append(helper.make_tensor_value_info("w", onnx.TensorProto.FLOAT, WEIGHT.shape))
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
     (x,) = load(proto).graph.inputs

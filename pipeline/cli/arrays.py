@@ -55,8 +55,6 @@ def made_up_batch(inputs: Sequence[TensorInfo], rows: int, shapes: Sequence[str]
     """Random floats, integers that are 0 or 1 (valid as indices), and masks of ones."""
     chosen, rng, batch = _chosen_sizes(inputs, shapes), np.random.default_rng(seed), {}
     for info in inputs:
-        if info.optional and info.name not in chosen:
-            continue
         if info.name in chosen:
             shape = chosen[info.name]
         elif info.shape is None:

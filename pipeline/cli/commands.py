@@ -44,7 +44,8 @@ def devices() -> None:
 def inspect(model: Model, files: Files = None, rows: Rows = 1, shapes: Shapes = None, *, options: OpenOptions) -> None:
     """Show a model's inputs and outputs, and the kernels and queues that one batch becomes."""
     with session.opened(model, options) as engine:
-        sides = [("input", info) for info in engine.inputs] + [("output", info) for info in engine.outputs]
+        groups = {"input": engine.inputs, "optional": engine.optional_inputs, "output": engine.outputs}
+        sides = [(side, info) for side, infos in groups.items() for info in infos]
         display.table(
             ("Tensor", "Name", "Type", "Shape"),
             ((side, info.name, info.dtype, display.shape(info.shape)) for side, info in sides),
@@ -86,7 +87,7 @@ def run(
     with session.opened(model, options) as engine:
         if output:
             arrays.check_destination(output, engine.outputs)
-        batch = arrays.read_batch(engine.inputs, files or ())
+        batch = arrays.read_batch(engine.inputs + engine.optional_inputs, files or ())
         with display.working("Building kernels and running"):
             outputs = engine.run(batch)
     if output:

@@ -26,7 +26,7 @@ def batches(
         return [arrays.made_up_batch(engine.inputs, rows, shapes or (), seed) for seed in range(count)]
     if shapes or rows != 1:
         raise InputError("--batch and --shape are for made-up inputs, and cannot go with input files")
-    return [arrays.read_batch(engine.inputs, files)]
+    return [arrays.read_batch(engine.inputs + engine.optional_inputs, files)]
 
 
 def introduce(model: Path, engine: BlockingEngine, batch: arrays.Arrays) -> None:

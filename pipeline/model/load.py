@@ -19,6 +19,8 @@ from headrace.model.builder import Builder
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Builder
 
+MAX_DEFAULTS = 8  # any more inputs with initialisers are an exporter's weights, not an author's defaults
+
 # What the libraries raise for a model that they cannot take.
 _INVALID = (
     ValueError,
@@ -34,7 +36,7 @@ def load(source: ModelSource) -> ir.Model:
     """Read and check a model.
 
     In the result, local functions are inlined, nodes are in topological order, and every value has a name of its
-    own. Initialisers are dense constants and never inputs. Tensors are read-only and depend on nothing that the
+    own. Initialisers are dense. Tensors are read-only and depend on nothing that the
     caller can change. An input's axis is a size, a name, or `None`.
     """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
@@ -50,7 +52,7 @@ def load(source: ModelSource) -> ir.Model:
         while cause.__cause__:  # onnx-ir wraps an error once for each level of the model
             cause = cause.__cause__
         raise ModelError(f"{path or 'the model'} is not valid ONNX: {cause}") from error
-    _tidy_inputs(model.graph)
+    _tidy_inputs(model)
     _name_values(model)
     return model
 
@@ -153,11 +155,14 @@ def _own_outputs(main: onnx.GraphProto) -> None:
                 info.name = name
 
 
-def _tidy_inputs(graph: ir.Graph) -> None:
-    """Old exporters list initialisers as inputs, and several spell an unknown size as -1, "" or "?"."""
+def _tidy_inputs(model: ir.Model) -> None:
+    """Some exporters list every weight as an input, and several spell an unknown size as -1, "" or "?"."""
+    graph = model.graph
     fed = [value for value in graph.inputs if value.const_value is None]
-    graph.inputs.clear()
-    graph.inputs.extend(fed)
+    # Before IR version 4 they had to. Since then it marks a default, but weights must be constant to be fast.
+    if model.ir_version < 4 or len(graph.inputs) - len(fed) > MAX_DEFAULTS:
+        graph.inputs.clear()
+        graph.inputs.extend(fed)
     for value in (*graph.inputs, *graph.outputs):
         if value.shape is not None:
             axes = [axis if isinstance(axis, int) else axis.value for axis in value.shape]
@@ -170,16 +175,17 @@ def _is_unknown(axis: int | str | None) -> bool:
 
 
 def _name_values(model: ir.Model) -> None:
-    """Sibling subgraphs may reuse a name, and omitted outputs have none. The main graph keeps its names."""
+    """Sibling subgraphs may reuse a name. The main graph keeps its names, and an omitted output keeps none."""
     values = dict.fromkeys(
         value
         for graph in model.graphs()
         for value in (*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs))
+        if value.name
     )
     original = {value.name for value in values}
-    seen: set[str | None] = {"", None}
+    seen: set[str | None] = set()
     numbers = itertools.count()
     for value in values:
         if value.name in seen:
-            value.name = next(name for n in numbers if (name := f"{value.name or 'unused'}_{n}") not in original)
+            value.name = next(name for n in numbers if (name := f"{value.name}_{n}") not in original)
         seen.add(value.name)

@@ -59,7 +59,9 @@ def detach(model: ir.Model, raw: Mapping[str, Bytes], path: Path | None) -> None
         assert value.const_value is not None
         data = raw.get(value.name or "") if value.graph is model.graph else None
         value.const_value = tensor = detached(value.const_value, data)
-        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        value.type = ir.TensorType(tensor.dtype)
+        if not value.is_graph_input():  # a caller may replace a default with another shape
+            value.shape = ir.Shape(tensor.shape.numpy())
     for node, attribute in attributes:
         node.attributes[attribute.name] = ir.AttrTensor(attribute.name, detached(attribute.value))
 
