@@ -132,7 +132,9 @@ class Kernel:
         if dtype == DOUBLE and not self.settings.target.doubles:
             raise Unsupported(f"{self.settings.target.name} has no float64")
 
-    def element(self, x: Tensor, index: Sequence[Expr], given: Mapping[Any, Expr] | None = None) -> Expr:
+    def element(
+        self, x: Tensor, index: Sequence[Expr], given: Mapping[Any, Expr] | None = None, guard: Expr = TRUE
+    ) -> Expr:
         """An element of `x`: read if it is stored, and computed here if not. `given` tensors have that value."""
 
         @cache
@@ -149,7 +151,7 @@ class Kernel:
                 return form.decode(Expr("read", register_type(form.cell), (address_in(x, index), guard), source))
             return x.element(index, fetch, guard)
 
-        return fetch(x, tuple(index), TRUE)
+        return fetch(x, tuple(index), guard)
 
     def define(self, name: str, parameters: str, value: Expr, width: int = 1) -> None:
         """Gives the template a function that returns `value`. `parameters` declares the variables in it."""

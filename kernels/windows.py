@@ -26,15 +26,21 @@ class Windows:
         return [at * stride + offset * dilation - before for at, offset, stride, dilation, before in axes]
 
 
-def patches(x: Tensor, windows: Windows, fill: float = 0) -> Tensor:
+class Patches(View):
     """[batch, *spatial, channels] as [batch, *windows.count, *windows.kernel, channels]."""
-    rank = len(windows.kernel)
 
-    def locate(index: Index) -> list[Expr]:
-        return [index[0], *windows.positions(index[1 : 1 + rank], index[1 + rank : -1]), index[-1]]
+    def __init__(self, x: Tensor, windows: Windows, fill: float) -> None:
+        rank, self.windows = len(windows.kernel), windows
 
-    shape = (x.shape[0], *windows.count, *windows.kernel, x.shape[-1])
-    return View(x, shape, locate, fill, range(len(shape)))
+        def locate(index: Index) -> list[Expr]:
+            return [index[0], *windows.positions(index[1 : 1 + rank], index[1 + rank : -1]), index[-1]]
+
+        shape = (x.shape[0], *windows.count, *windows.kernel, x.shape[-1])
+        super().__init__(x, shape, locate, fill, range(len(shape)))
+
+
+def patches(x: Tensor, windows: Windows, fill: float = 0) -> Tensor:
+    return Patches(x, windows, fill)
 
 
 def overlap_add(columns: Tensor, windows: Windows, spatial: Sequence[int]) -> Tensor:

@@ -120,3 +120,34 @@ def test_the_cpus_functions_are_within_four_units_in_the_last_place(name, exact)
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(y[~finite], expected[~finite])
     np.testing.assert_array_max_ulp(y[finite], expected[finite], 4)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 5e-6), ("fp16", 3e-3)])
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding", "tile"),
+    [((2, 32, 23, 30), 48, 1, "4x4"), ((1, 5, 4, 3), 7, 0, "2x2"), ((3, 6, 14, 9), 20, 2, "4x4")],
+)
+def test_winograd_convolves(shape, outputs, padding, tile, precision, tolerance):
+    x, w, bias = normal(*shape), normal(outputs, shape[1], 3, 3), normal(outputs)
+    y, variants = run(
+        lambda g, x: g.conv(x, w, bias, padding=padding, activation="relu"),
+        x,
+        shapes=[("batch", shape[1], "height", "width") if padding == 2 else shape],
+        algorithm="winograd",
+        precision=precision,
+    )
+    assert f"winograd {'2x2' if precision else tile}" in variants
+    assert error(y, np.maximum(convolved(x, w, padding=padding) + bias[:, None, None], 0)) < tolerance
+
+
+@pytest.mark.parametrize(("a", "b"), [((64, 96), (96, 64)), ((37, 51), (51, 19)), ((2, 9, 40), (2, 40, 70))])
+@pytest.mark.parametrize("constant", [False, True])
+def test_strassen_multiplies(a, b, constant):
+    a, b, bias = normal(*a), normal(*b), normal(b[-1])
+    g = headrace.Graph()
+    g.output("y", g.matmul(g.input("a", a.shape), b if constant else g.input("b", b.shape), bias))
+    with headrace.BlockingEngine.open(g, algorithm="strassen", profile=True) as engine:
+        y = engine.run({"a": a} if constant else {"a": a, "b": b})["y"]
+        kernels = [span for span in engine.trace().spans if span.kind == "kernel" and span.flops]
+    assert [span.flops % 7 for span in kernels] == [0]
+    assert error(y, a.astype(np.float64) @ b + bias) < 3e-6

@@ -14,7 +14,7 @@ from ..language.views import View, move_axis, pad, permute, replace, reshape
 from ..reduce import reduce
 from ..target import Settings
 from ..windows import Windows, patches
-from .operands import in_chunks, operand_type
+from .operands import channels_last, in_chunks, operand_type
 from .product import Product
 
 FEW_CHANNELS = 8  # below this, a window's row is read as one run
@@ -57,6 +57,7 @@ def _by_channels(
     x: Tensor, weights: Tensor, windows: Windows, groups: int, chunk: int, dtype: DType, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """The windows as [groups, M, K], and the weights to match. Each group's channels fill whole chunks."""
+    x = channels_last(x) if chunk == 1 else x  # any layout has chunks of one
     grouped = in_chunks(reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), chunk, dtype, settings)
     channels = grouped.shape[-1]
     view = patches(reshape(grouped, (*x.shape[:-1], groups * channels)), windows)

@@ -10,6 +10,8 @@ from ..target import Settings
 from . import portable, tensor_cores, vector
 from .convolution import Convolution
 from .product import Product
+from .strassen import multiply_by_strassen, suits_strassen
+from .winograd import choose_size, convolve_by_winograd
 
 
 @dataclass(frozen=True)
@@ -31,5 +33,7 @@ def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
         return full(node.shape, 0, node.dtype)
     core = CORES[settings.core] if node.dtype in (FLOAT, HALF) else PORTABLE
     if isinstance(node, Convolution):
+        if size := choose_size(node, settings):
+            return convolve_by_winograd(node, size, settings)
         return node.as_product(core.chunk, settings)
-    return core.prepare(node, settings)
+    return multiply_by_strassen(node) if suits_strassen(node, settings) else core.prepare(node, settings)

@@ -1,11 +1,12 @@
 """Loaders: where a product's operand lies in memory, and the copy that makes it readable where it is not."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..builder import Kernel, address_in
-from ..language.expression import Expr, multiple_of, variables, vector_variable
-from ..language.sizes import round_up, static_factor
+from ..language.expression import Expr, multiple_of, terms_of, variable, variables, vector_variable
+from ..language.sizes import round_up, same, static_factor
 from ..language.tensor import Constant, Copy, Packed, Tensor
 from ..language.types import FLOAT, HALF, DType
 from ..language.views import View, pad, replace, resolve
@@ -41,6 +42,28 @@ def has_runs(x: Tensor, length: int, aligned: bool = True) -> bool:
     found = locate(x, (*variables(x.shape[:-1]), vector_variable("k", x.shape[-1], length)))
     first = first_of_run(found.address) if length > 1 else found.address
     return first is not None and not found.inside.lanes and not (aligned and multiple_of(first) % length)
+
+
+def is_contiguous(x: Tensor, length: int) -> bool:
+    """Like `has_runs`, for a length that may vary and runs that start anywhere."""
+    k = variable("k", length)
+    found = locate(x, (*variables(x.shape[:-1]), variable("run", x.shape[-1] // length) * length + k))
+    terms = terms_of(found.address)[0]
+    others = [found.inside, *(term for term in terms if term is not k)]
+    return same(length, 1) or (same(terms.get(k, 0), 1) and not any(k in set(each.walk()) for each in others))
+
+
+def run_length(x: Tensor) -> int:
+    """The longest runs that the last axis divides into."""
+    factor = static_factor(x.shape[-1])
+    small = [each for each in range(1, math.isqrt(factor) + 1) if factor % each == 0]
+    lengths = [x.shape[-1], *(factor // each for each in small), *reversed(small)]
+    return next(length for length in lengths if is_contiguous(x, length))
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """`x`, copied if neighbours along its last axis are not neighbours in memory."""
+    return x if x.known or run_length(x) >= min(4, static_factor(x.shape[-1])) else Copy(x)
 
 
 def unchanged(array: Array) -> Array:

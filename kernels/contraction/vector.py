@@ -6,14 +6,14 @@ from functools import lru_cache
 import numpy as np
 
 from ..builder import Job, Kernel
-from ..language.expression import Expr, terms_of, variable, variables, vector_variable
+from ..language.expression import Expr, variable, vector_variable
 from ..language.sizes import Size, ceil_div, estimate, like, round_up, same, static_factor, varies
 from ..language.tensor import Packed, Tensor
 from ..language.types import FLOAT, HALF, INT32, DType
 from ..launch import Array, Launch
 from ..target import Settings, Target
 from . import pairing
-from .operands import locate, operand_type
+from .operands import operand_type, run_length
 from .product import Product, Tiled
 
 PANEL_BYTES = 40 << 10  # a slice of one panel stays in the first cache
@@ -105,20 +105,6 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     return VectorProduct(product, a, b, layout)
 
 
-def run_length(x: Tensor) -> int:
-    """The longest pieces that the last axis divides into, each side by side in memory and all inside or all padding."""
-    depth, factor = x.shape[-1], static_factor(x.shape[-1])
-    small = [each for each in range(1, int(factor**0.5) + 1) if factor % each == 0]
-    for run in [depth, *(factor // each for each in small), *reversed(small)]:
-        k = variable("k", run)
-        found = locate(x, (*variables(x.shape[:-1]), variable("run", depth // run) * run + k))
-        terms = terms_of(found.address)[0]
-        others = [found.inside, *(term for term in terms if term is not k)]
-        if same(terms.get(k, 0), 1) and not any(k in set(each.walk()) for each in others):
-            return run
-    return 1
-
-
 @lru_cache(maxsize=4096)
 def _blocks(
     count: int, tiles: int, panels: int, limits: tuple[int, int], cores: int, layout: Layout
@@ -203,8 +189,7 @@ class VectorProduct(Tiled):
         width = next(widths)
         start = variable("run", self.k // run) * run
         for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
-            k = Expr("variable", INT32, (), ("k", run - lanes + 1))
-            k += Expr("lane", INT32, (), lanes) if lanes > 1 else 0
+            k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
             kernel.define(name, "int batch, int m, int run, int k", kernel.element(a, (batch, m, start + k)), lanes)
         return run, width
 

@@ -117,6 +117,13 @@ def vector_variable(name: str, size: int, width: int) -> Expr:
     return variable(f"(int)((uint){name} / {width})", size // width) * width + Expr("lane", INT32, (), width)
 
 
+def sliding_variable(name: str, size: int, width: int) -> Expr:
+    """Like `vector_variable`, but unless `width` divides `size`, the first index may be anything that fits."""
+    if static_factor(size) % width == 0:
+        return vector_variable(name, size, width)
+    return variable(name, size - width + 1) + Expr("lane", INT32, (), width)
+
+
 def symbol(name: str, dtype: DType, vector: bool = False) -> Expr:
     return Expr("symbol", register_type(dtype), (), (name, vector))
 

@@ -14,6 +14,7 @@ from ..kernels.launch import Block, Launch, Lowered, Port
 from ..kernels.map import generate_map
 from ..kernels.precision import stored_type
 from ..kernels.target import Settings
+from ..kernels.window import choose_window
 from .attention import fuse_attention
 from .fuse import fuse
 from .rewrite import rewrite
@@ -23,7 +24,7 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     """The result's sizes may still vary: `evaluate` makes them plain."""
     results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
     results = rewrite(results, lambda node: fuse_attention(node, settings))
-    results = rewrite(results, lambda node: choose_kernel(node, settings).prepare(settings))
+    results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
     groups = fuse(results)
 
     blocks: dict[Tensor, Block] = {x: Block(x.name, "input", x.size * x.dtype.itemsize) for x in inputs.values()}
