@@ -11,7 +11,7 @@ from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import Expr, Index, checked
 from ..kernels.language.tensor import Tensor, compute, current_label, tensor
 from ..kernels.language.types import BOOL, INT32
-from ..kernels.language.views import broadcast, concatenate, pad, permute, reshape
+from ..kernels.language.views import broadcast, concatenate, iota, pad, permute, reshape
 from ..kernels.reduce import reduce, softmax
 from .activations import tanh
 from .registry import operator
@@ -53,10 +53,6 @@ def weigh(probabilities: Tensor, v: Tensor) -> Tensor:
     return matmul(probabilities, for_each_head(v, probabilities.shape[1]))
 
 
-def positions(length: int) -> Tensor:
-    return compute([length], lambda index: index[0])
-
-
 def per_batch(x: Tensor) -> Tensor:
     """A number for each row of the batch, to broadcast over the scores."""
     return reshape(x, (x.size, 1, 1, 1)).astype(INT32)
@@ -64,7 +60,7 @@ def per_batch(x: Tensor) -> Tensor:
 
 def in_window(queries: int, keys: int, offset: Tensor | int, left: int, right: int) -> list[Tensor]:
     """Conditions for a key to be seen by the query at `offset` + its number. A negative reach has no limit."""
-    ahead = positions(keys) - reshape(positions(queries), (queries, 1)) - offset
+    ahead = iota(keys) - reshape(iota(queries), (queries, 1)) - offset
     return [ahead >= -left] * (left >= 0) + [ahead <= right] * (right >= 0)
 
 
@@ -100,7 +96,7 @@ def attention(
     seen = []
     if key_lengths is not None:
         offset = per_batch(key_lengths) - queries
-        seen.append(positions(keys) < per_batch(key_lengths))
+        seen.append(iota(keys) < per_batch(key_lengths))
     seen += in_window(queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
     bias = None
     if mask is not None:

@@ -11,11 +11,11 @@ from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.tensor import Tensor, tensor
 from ..kernels.language.types import INT32
-from ..kernels.language.views import concatenate, full, move_axis, narrow, reshape
+from ..kernels.language.views import concatenate, full, iota, move_axis, narrow, reshape
 from ..kernels.reduce import softmax, total
 from . import registry
 from .activations import gelu, sigmoid
-from .attention import in_window, join_heads, per_batch, positions, rotate, scaled_scores, split_heads, weigh
+from .attention import in_window, join_heads, per_batch, rotate, scaled_scores, split_heads, weigh
 from .convolution import conv
 from .indexing import gather
 from .linear import gemm
@@ -151,10 +151,10 @@ def _seen_keys(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.rank in (2, 3):
         return reshape(mask, (mask.shape[0], 1, math.prod(mask.shape[1:-1]), mask.shape[-1])) > 0
     if mask.shape == (batch,):
-        return positions(keys) < per_batch(mask)
+        return iota(keys) < per_batch(mask)
     if mask.shape == (2 * batch,):
         ends, starts = map(per_batch, _parts(mask, 0, [batch, batch]))
-        return (positions(keys) < ends) & (positions(keys) >= starts)
+        return (iota(keys) < ends) & (iota(keys) >= starts)
     raise Unsupported(f"a mask of shape {mask.shape} is not supported")
 
 
@@ -248,6 +248,6 @@ def rotary_embedding(
 ) -> Tensor:
     heads = split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
     if places.rank < 2:  # the first token's position
-        places = reshape(places, (1, 1)) + positions(heads.shape[2]).astype(places.dtype)
+        places = reshape(places, (1, 1)) + iota(heads.shape[2]).astype(places.dtype)
     y = rotate(heads, cos, sin, places, bool(interleaved), rotary_embedding_dim or heads.shape[3])
     return y if x.rank == 4 else join_heads(y)

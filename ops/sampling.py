@@ -8,8 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from ..kernels.contraction.convolution import Convolution
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
@@ -20,11 +18,11 @@ from ..kernels.language.types import INT32, register_type
 from ..kernels.language.views import full, move_axis, reshape
 from ..kernels.ragged import Ragged
 from ..kernels.windows import Windows
+from .arithmetic import ceil, round_even
 from .convolution import Ints, per_channel, slide
 from .registry import operator, sizes
 from .resize import clamp, cubic
 
-round_even = Function("round", "rint({0})", np.rint)
 MAX_SAMPLES = 4096  # along each side of a region's bin
 
 Tap = tuple[Expr, Expr]  # a pixel along one axis, and its weight
@@ -196,7 +194,7 @@ def roi_align(
         return start, (end - start if centred else f.maximum(end - start, 1)) / bins[axis]
 
     def samples_along(index: Index) -> Expr:
-        wanted = -f.floor(-f.where(index[1] < 1, side(index[0], 0)[1], side(index[0], 1)[1]))
+        wanted = ceil(f.where(index[1] < 1, side(index[0], 0)[1], side(index[0], 1)[1]))
         return checked(_whole(f.maximum(wanted, 0)), MAX_SAMPLES + 1, message)
 
     samples = full((count, 2), sampling_ratio, INT32) if sampling_ratio > 0 else compute((count, 2), samples_along)
@@ -230,7 +228,7 @@ def max_roi_pool(x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spa
         edges = (regions[index[0], column - axis] * spatial_scale for column in (2, 4))
         start, end = (f.where(edge < 0, -f.floor(0.5 - edge), f.floor(edge + 0.5)) for edge in edges)
         size, number = f.maximum(end - start + 1, 1) / pooled_shape[axis], index[1 + axis].astype(start.dtype)
-        limits = f.floor(number * size), -f.floor(-(number + 1) * size)
+        limits = f.floor(number * size), ceil((number + 1) * size)
         first, last = (clamp(_whole(limit + start), 0, x.shape[2 + axis]) for limit in limits)
         return first, f.maximum(last - first, 0)
 
