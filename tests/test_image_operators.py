@@ -73,7 +73,16 @@ def resize(x, scales=None, sizes=None, **attributes):
         resize(IMAGE, sizes=[2, 3, 2, 4], mode="cubic", antialias=1),
         resize(IMAGE, sizes=[2, 3, 4, 3], mode="linear", antialias=1, free=[2, 3]),
         Node("AffineGrid", normal(2, 3, 4), Fixed([2, 1, 3, 4, 5])),
-        Node("DeformConv", IMAGE, weight(4, 3, 2, 2), normal(2, 24, 5, 10), weight(4), offset_group=3, strides=[2, 1], pads=[1, 0, 0, 0]),
+        Node(
+            "DeformConv",
+            IMAGE,
+            weight(4, 3, 2, 2),
+            normal(2, 24, 5, 10),
+            weight(4),
+            offset_group=3,
+            strides=[2, 1],
+            pads=[1, 0, 0, 0],
+        ),
         Node("RoiAlign", WIDE, BOXES, np.zeros(4, np.int64), output_height=2, output_width=3),
         Node("RoiAlign", IMAGE, BOXES, np.int64([1, 0, 1, 1]), mode="max", sampling_ratio=2, spatial_scale=0.5),
         Node("RoiAlign", IMAGE, BOXES[:0], np.int64([])),
@@ -96,7 +105,9 @@ def test_matches_the_reference_in_float64(node):
         Node("LRN", WIDE, size=5, alpha=0.5),
         Node("Upsample", IMAGE, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear"),
         Node("Resize", IMAGE, Fixed([1, 1, 0.6, 1.7], np.float32), opset=10),
-        resize(normal(1, 1, 30, 10), [1, 1, 1 / 3, 0.7], nearest_mode="floor", coordinate_transformation_mode="asymmetric"),
+        resize(
+            normal(1, 1, 30, 10), [1, 1, 1 / 3, 0.7], nearest_mode="floor", coordinate_transformation_mode="asymmetric"
+        ),
         Node("MaxRoiPool", WIDE, np.pad(BOXES, ((0, 0), (1, 0))), pooled_shape=[2, 3], opset=21),
         *(
             Node("GridSample", WIDE, normal(1, 4, 5, 2), mode=mode, padding_mode=padding, align_corners=corners)
@@ -122,7 +133,9 @@ def test_a_point_between_two_pixels_rounds_as_asked():
 
 
 def test_a_new_image_size_compiles_nothing(tmp_path):
-    nodes = [resize(normal(1, 3, *size), sizes=[1, 3, 40, 40], mode="linear", free=[2, 3]) for size in [(17, 18), (23, 29)]]
+    nodes = [
+        resize(normal(1, 3, *size), sizes=[1, 3, 40, 40], mode="linear", free=[2, 3]) for size in [(17, 18), (23, 29)]
+    ]
     with nodes[0].open(cache_dir=tmp_path) as engine:
         engine.run(nodes[0].batch())
         compiled = engine.statistics().programs_compiled
@@ -136,7 +149,9 @@ def test_points_far_outside_an_image_sample_zeros():
 
 
 @pytest.mark.parametrize(
-    ("boxes", "image", "cause"), [(BOXES, 2, "not in the batch"), (BOXES * 1e9, 0, "pixels wide")], ids=["image", "size"]
+    ("boxes", "image", "cause"),
+    [(BOXES, 2, "not in the batch"), (BOXES * 1e9, 0, "pixels wide")],
+    ids=["image", "size"],
 )
 def test_a_bad_region_fails_its_call(boxes, image, cause):
     node = Node("RoiAlign", IMAGE, boxes, np.full(4, image))

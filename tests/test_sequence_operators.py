@@ -11,7 +11,11 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 def layer(kind, units, steps=6, batch=3, lengths=None, direction="forward", stateful=False, **attributes):
     directions, rows = 1 + (direction == "bidirectional"), GATES[kind] * units
-    weights = [weight(directions, rows, 5), weight(directions, rows, units, scale=units**-0.5), weight(directions, 2 * rows)]
+    weights = [
+        weight(directions, rows, 5),
+        weight(directions, rows, units, scale=units**-0.5),
+        weight(directions, 2 * rows),
+    ]
     states = [normal(directions, batch, units) for _ in range(1 + (kind == "LSTM"))] if stateful else []
     peepholes = [weight(directions, 3 * units)] if stateful and kind == "LSTM" else []
     operands = [normal(steps, batch, 5), *weights, lengths and np.int32(lengths), *states, *peepholes]
@@ -20,7 +24,12 @@ def layer(kind, units, steps=6, batch=3, lengths=None, direction="forward", stat
 
 @pytest.mark.parametrize(
     "node",
-    [layer("RNN", 1), layer("GRU", 33, stateful=True), layer("GRU", 16, batch=19, linear_before_reset=1), layer("LSTM", 50, stateful=True)],
+    [
+        layer("RNN", 1),
+        layer("GRU", 33, stateful=True),
+        layer("GRU", 16, batch=19, linear_before_reset=1),
+        layer("LSTM", 50, stateful=True),
+    ],
     ids=repr,
 )
 def test_recurrent_layer_matches_the_reference_in_float64(node):
@@ -33,7 +42,14 @@ def test_recurrent_layer_matches_the_reference_in_float64(node):
         layer("LSTM", 20, lengths=[6, 1, 4], direction="bidirectional", stateful=True),
         layer("LSTM", 7, direction="reverse", clip=0.7, input_forget=1),
         layer("GRU", 7, lengths=[2, 6, 5], direction="bidirectional", stateful=True),
-        layer("RNN", 9, direction="bidirectional", activations=["LeakyRelu", "ScaledTanh"], activation_alpha=[0.2, 1.5], activation_beta=[0.5]),
+        layer(
+            "RNN",
+            9,
+            direction="bidirectional",
+            activations=["LeakyRelu", "ScaledTanh"],
+            activation_alpha=[0.2, 1.5],
+            activation_beta=[0.5],
+        ),
     ],
     ids=repr,
 )
@@ -95,9 +111,24 @@ TABLES = [weight(9, 32), weight(7, 32), weight(2, 32), weight(32), weight(32)]
     [
         microsoft("Attention", TOKENS, *PROJECTION, np.int32([3, 5]), num_heads=2),
         microsoft("Attention", TOKENS, *PROJECTION, np.int32([4, 5, 1, 0]), None, normal(1, 4, 5, 5), num_heads=4),
-        microsoft("Attention", TOKENS, *PROJECTION, None, normal(2, 2, 2, 3, 16), outputs=2, num_heads=2, unidirectional=1),
+        microsoft(
+            "Attention", TOKENS, *PROJECTION, None, normal(2, 2, 2, 3, 16), outputs=2, num_heads=2, unidirectional=1
+        ),
         microsoft("MultiHeadAttention", TOKENS, -TOKENS, TOKENS * 2, weight(96), MASK, num_heads=2),
-        microsoft("MultiHeadAttention", TOKENS, TOKENS, -TOKENS, None, None, None, PAST, -PAST, outputs=3, num_heads=2, unidirectional=1),
+        microsoft(
+            "MultiHeadAttention",
+            TOKENS,
+            TOKENS,
+            -TOKENS,
+            None,
+            None,
+            None,
+            PAST,
+            -PAST,
+            outputs=3,
+            num_heads=2,
+            unidirectional=1,
+        ),
         microsoft("EmbedLayerNormalization", np.int32(PLACES), MASK, *TABLES, MASK, outputs=3),
         microsoft("SkipLayerNormalization", TOKENS, normal(2, 5, 32), weight(32), weight(32), weight(32)),
         microsoft("SkipSimplifiedLayerNormalization", TOKENS, normal(2, 5, 32), weight(32)),
