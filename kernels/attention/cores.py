@@ -5,7 +5,7 @@ from ..language.sizes import varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
 from ..target import Settings
-from . import portable, tensor_cores
+from . import portable, tensor_cores, vector
 from .attention import Attention
 
 MAX_HEAD = 256  # a query and its sums stay in registers
@@ -21,5 +21,5 @@ def choose_attention(node: Attention, settings: Settings) -> Tensor | None:
     if settings.core in ("mma", "wgmma") and operand_type(q, k, settings) == operand_type(v, v, settings) == HALF:
         return tensor_cores.prepare(node, settings)
     if settings.core == "vector":
-        return None
+        return vector.prepare(node)
     return portable.prepare(node, settings)
