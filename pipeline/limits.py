@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 
 from headrace.errors import Error, ModelError
+from headrace.kernels.language.tensor import MAX_ELEMENTS
 
 MODEL_FILE_BYTES = 2**31 - 1  # protobuf's own limit; larger models keep their weights as external data
 WEIGHT_BYTES = 2**40  # all of a model's external data
 NODES = 500_000  # once local functions are inlined
 NESTING = 24  # subgraphs and function calls inside one another
 RANK = 32
-TENSOR_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
-EXPANDED_BYTES = 2**30  # constants that the host makes out of a few bytes of model, such as sparse tensors
+TENSOR_ELEMENTS = MAX_ELEMENTS  # just under 2**31
+EXPANDED_BYTES = 2**30  # all of a model's sparse tensors, once dense
 REQUEST_BYTES = 2**28  # the server's default for one request body
 BUFFERED_REQUEST_BYTES = 2**31  # the bodies of all requests being served
 REQUEST_PAUSE_SECONDS = 60  # between two pieces of a body

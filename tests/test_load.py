@@ -58,6 +58,13 @@ def test_every_way_of_storing_a_tensor_is_read(dtype, raw):
     np.testing.assert_array_equal(weight_of(load(model.SerializeToString())), array, strict=True)
 
 
+def test_a_weight_without_its_data_is_refused():
+    model = product()
+    model.graph.initializer[0].ClearField("raw_data")
+    with pytest.raises(ModelError, match='"w" does not hold the data'):
+        load(model)
+
+
 @pytest.mark.parametrize("mapped", [False, True])
 def test_overwriting_external_data_does_not_change_a_loaded_model(tmp_path, monkeypatch, mapped):
     monkeypatch.setattr(weights, "MAPPED_FROM_BYTES", 1 if mapped else 2**30)
@@ -250,3 +257,10 @@ def test_a_tiny_model_past_a_limit_is_refused_by_name():
 def test_a_broken_graph_is_refused(body, message):
     with pytest.raises(ModelError, match=message):
         load(parse_model(f"{HEADER} g (float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+@pytest.mark.parametrize("grow", ["ConstantOfShape(s)", "Expand(x, s)", "Tile(x, s)"])
+def test_a_tiny_model_that_computes_a_huge_tensor_is_refused(grow):
+    graph = f"g (float[1, 1] x) => (float y) <int64[2] s = {{999999, 999999}}> {{ t = {grow} y = ReduceSum(t) }}"
+    with pytest.raises(ModelError, match="past the limit"), BlockingEngine.open(parse_model(HEADER + graph)) as engine:
+        engine.run([[1]])

@@ -130,6 +130,8 @@ def _faults(node: onnx.NodeProto, signature: _Signature) -> Iterator[str]:
     for index, name in enumerate(node.input):
         if not name and not signature.optional_inputs[min(index, len(signature.optional_inputs) - 1)]:
             yield f"leaves out input {index}, which is required"
+    if len({attribute.name for attribute in node.attribute}) < len(node.attribute):
+        yield "has an attribute twice"
     kind = onnx.AttributeProto.AttributeType.Name
     for attribute in node.attribute:
         if (expected := signature.attributes.get(attribute.name)) is None:

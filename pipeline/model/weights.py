@@ -82,6 +82,9 @@ def densify(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 def _from_fields(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if tensor.dtype == ir.DataType.STRING:
         return tensor
+    assert isinstance(tensor, ir.serde.TensorProtoTensor)
+    if tensor.size and not any(field.name.endswith("_data") for field, _ in tensor.raw.ListFields()):
+        raise ValueError("it has none")  # onnx-ir would give zeros
     array = tensor.numpy()
     array.flags.writeable = False
     return ir.Tensor(array, tensor.dtype, name=tensor.name)
