@@ -195,16 +195,17 @@ class Kernel:
             declared = f"{parameters}, {c_type(root.dtype, width)} result"
             self.define_store(f"store{width}", declared, at, symbol("result", root.dtype, width > 1), width)
 
-    def define_epilogue_prefetch(self, parameters: str, index: Sequence[Expr], width: int, row: Expr) -> None:
+    def define_epilogue_prefetch(self, parameters: str, index: Sequence[Expr], row: Expr) -> None:
         """Gives a CPU's template `prefetch_epilogue`, for the memory that the epilogue touches anew in each `row`."""
-        (anchor,), root, body = self.group.anchors, self.group.root, Statements(self, width)
+        (anchor,), root = self.group.anchors, self.group.root
         at = self.root_index(index)
         value = self.element(root, at, {anchor: symbol("value", anchor.dtype, True)})
-        places = [(part.data[0], part.args[0]) for part in value.walk() if part.kind == "read"]
-        for pointer, address in [*places, (self.pointer(root, writes=True), address_in(root, at))]:
-            parts = set(address.walk())
-            if row in parts and first_of_run(address) is not None and not any(part.kind == "read" for part in parts):
-                body.lines.append(f"PREFETCH({pointer} + {body.scalar(address)});")
+        written = Expr("read", FLOAT, (address_in(root, at), TRUE), (self.pointer(root, writes=True), FLOAT))
+        body = Statements(self, 1)
+        for read in (part for part in (*value.walk(), written) if part.kind == "read"):
+            first, parts = first_of_run(read.args[0]), set(read.args[0].walk())
+            if first is not None and row in parts and not any(part.kind == "read" for part in parts):
+                body.lines.append(f"PREFETCH({read.data[0]} + {body.scalar(first)});")
         self._add_function("void", "prefetch_epilogue", parameters, body)
 
     def _add_function(self, returns: str, name: str, parameters: str, body: Statements) -> None:

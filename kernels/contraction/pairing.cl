@@ -36,12 +36,11 @@ INLINE bool balance(vector_t (*rows)[PITCH / WIDTH], float *scales, float *terms
 }
 
 #define MULTIPLY_IN_PAIRS(rows) \
-    const int third = THIRD(depth); \
+    const long third = THIRD(depth); \
     EACH_SUM(rows) c[i][j] = WEIGHT(PANEL_AT(panel, K + k0 / SLICE), j) - row_terms[tile * ROWS + i]; \
-    ROLLED for (; k < third; k++) { \
+    ROLLED for (weight_t *stop = b + third * PANEL; b != stop; a++, b += PANEL) { \
         PREFETCH_WEIGHTS; \
-        EACH_SUM(rows) c[i][j] += (a[i * PITCH + k] + WEIGHT(b + (third + k) * PANEL, j)) \
-            * (a[i * PITCH + third + k] + WEIGHT(b + k * PANEL, j)); \
-        {{ multiply("rows", "a[i * PITCH + 2 * third + k]", "WEIGHT(b + (2 * third + k) * PANEL, j)") }} \
+        EACH_SUM(rows) c[i][j] += (a[i * PITCH] + WEIGHT(b + third * PANEL, j)) * (a[i * PITCH + third] + WEIGHT(b, j)); \
+        {{ multiply("rows", "a[i * PITCH + 2 * third]", "WEIGHT(b + 2 * third * PANEL, j)") }} \
     } \
-    k = 3 * third
+    a += 2 * third, b += 2 * third * PANEL

@@ -57,18 +57,17 @@ INLINE void finish(PARAMETERS, int batch, int m, int n, const float *sums) {
 {% macro sum_tile(rows) %}
 vector_t c[{{ rows }}][VECTORS];
                     const float *a = (const float *)rows_of_a[tile * ROWS];
-                    weight_t *b = weights;
-                    int k = 0;
+                    weight_t *b = weights, *end = weights + depth / 2 * 2 * PANEL;
                     EACH_SUM({{ rows }}) c[i][j] = 0;
 {% if paired %}
                     if (pairs[tile]) { MULTIPLY_IN_PAIRS({{ rows }}); }
 {% endif %}
-                    ROLLED for (; k + 2 <= depth; k += 2) {
+                    ROLLED for (; b != end; a += 2, b += 2 * PANEL) {
                         PREFETCH_WEIGHTS;
-                        {{ multiply(rows, "a[i * PITCH + k]", "WEIGHT(b + k * PANEL, j)") }}
-                        {{ multiply(rows, "a[i * PITCH + k + 1]", "WEIGHT(b + k * PANEL + PANEL, j)") }}
+                        {{ multiply(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
+                        {{ multiply(rows, "a[i * PITCH + 1]", "WEIGHT(b + PANEL, j)") }}
                     }
-                    if (K % 2 && k < depth) {{ multiply(rows, "a[i * PITCH + k]", "WEIGHT(b + k * PANEL, j)") }}
+                    if (K % 2 && depth % 2) {{ multiply(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
 {% if paired %}
                     EACH_SUM({{ rows }}) c[i][j] *= row_scales[tile * ROWS + i];
 {% endif %}
@@ -82,7 +81,7 @@ vector_t c[{{ rows }}][VECTORS];
 #define weight_t const float
 {% endif %}
 {% if prefetches %}
-#define PREFETCH_WEIGHTS PREFETCH_FAR(ahead), PREFETCH_FAR(ahead + 64), PREFETCH_FAR(ahead + 128), ahead += pace
+#define PREFETCH_WEIGHTS {% for line in range(prefetches) %}PREFETCH_FAR(ahead + {{ 64 * line }}), {% endfor %}ahead += pace
 {% else %}
 #define PREFETCH_WEIGHTS
 {% endif %}
@@ -134,7 +133,7 @@ KERNEL {
 {% if prefetches %}
             const bool wraps = panel + 1 == first_panel + panels && k0 + SLICE < K;
             global const char *ahead = (global const char *)(wraps ? PANEL_AT(first_panel, k0 + SLICE) : PANEL_AT(panel + 1, k0));
-            const int pace = min(192, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
+            const int pace = min({{ 64 * prefetches }}, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
 {% endif %}
             for (int tile = 0; tile < tiles; tile++) {
                 vector_t (*sums)[VECTORS] = all_sums[ONE_SLICE ? 0 : (panel - first_panel) * tiles + tile];

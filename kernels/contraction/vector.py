@@ -34,7 +34,7 @@ class Tile:
 # Each with its speed relative to the best plain one. AVX-512 has 32 registers, and AVX2 has 16.
 WIDE_TILES = {Tile(6, 4): 1.0, Tile(8, 3): 0.99, Tile(12, 2): 0.95, Tile(12, 1): 0.8}
 NARROW_TILES = {Tile(6, 2): 1.0, Tile(10, 1): 0.8}
-PAIRED_TILES = {Tile(6, 3): 1.3, Tile(8, 2): 1.22, Tile(4, 4): 1.2}
+PAIRED_TILES = {Tile(8, 2): 1.3, Tile(6, 3): 1.27}
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class VectorProduct(Tiled):
             return batch, m, vector_variable("n", self.n, lanes)
 
         kernel.define_epilogue("int batch, int m, int n", index, [width, *tails])
-        kernel.define_epilogue_prefetch("int batch, int m, int n", index(width), width, m)
+        kernel.define_epilogue_prefetch("int batch, int m, int n", index(width), m)
 
         streams = packed and b.shape[1] * b.dtype.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
@@ -175,7 +175,9 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and b.dtype == HALF,
             paired=layout.paired,
-            prefetches=packed and (not streams or not same(self.batch, 1)),
+            prefetches=(1 if estimate(self.m) > 64 else 3)
+            if packed and (not streams or not same(self.batch, 1))
+            else 0,
         )
         return [launch]
 
@@ -190,7 +192,8 @@ class VectorProduct(Tiled):
         start = variable("run", self.k // run) * run
         for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
             k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
-            kernel.define(name, "int batch, int m, int run, int k", kernel.element(a, (batch, m, start + k)), lanes)
+            value = kernel.element(a, (batch, m, start + k))
+            kernel.define(name, "int batch, int m, int run, int k", value, lanes)
         return run, width
 
     def _divide(self, limits: tuple[int, int], cores: int) -> tuple[int, int]:
