@@ -112,7 +112,7 @@ def test_inspect_shows_the_plan_for_a_shape():
     with headrace.BlockingEngine.open("m.onnx") as engine:
         plan = engine.plan({"x": np.zeros((5, 6)), "z": np.zeros((5, 4))})
     assert "x (5, 6), z (5, 4)" in printed and f"launches: {len(plan.launches)}," in printed
-    assert all(launch.kernel in printed for launch in plan.launches)
+    assert all(launch.label in printed for launch in plan.launches)
 
 
 def test_bench_profiles_shares_that_sum_to_the_whole():

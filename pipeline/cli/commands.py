@@ -60,7 +60,7 @@ def inspect(model: Model, files: Files = None, rows: Rows = 1, shapes: Shapes = 
             (
                 index,
                 launch.label,
-                f"{launch.kernel} {launch.variant}",
+                launch.variant or launch.kernel,
                 launch.queue,
                 " ".join(map(str, launch.waits)),
                 display.scaled(launch.flops, "FLOP") if launch.flops else "",

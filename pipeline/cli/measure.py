@@ -53,7 +53,7 @@ def bench(
         memory = engine.statistics().device_bytes
     median, high = np.percentile(latencies, [50, 95]) * 1e3
     per_batch = next((len(array) for array in batches[0].values() if array.ndim), 1)
-    display.line(f"\nFirst result   {opening:.2f} s after opening began")
+    display.line(f"First result   {opening:.2f} s after opening began")
     display.line(
         f"Latency        {median:.3f} ms median, {high:.3f} ms at the 95th percentile, of {len(latencies)} calls"
     )
@@ -110,7 +110,7 @@ def _show_profile(trace: Trace) -> None:
     groups: dict[tuple[int, str, str], list[Span]] = defaultdict(list)
     for _, batch in itertools.groupby(trace.kernels, lambda span: span.batch):
         for position, span in enumerate(batch):
-            groups[position, span.label, f"{span.kernel} {span.variant}"].append(span)
+            groups[position, span.label, span.variant or span.kernel].append(span)
     batches = len({span.batch for span in trace.kernels}) or 1
     times = {key: max(sum(span.seconds for span in spans), 1e-12) for key, spans in groups.items()}
     total, rows = sum(times.values()), []
