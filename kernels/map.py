@@ -39,9 +39,14 @@ def generate_map(job: Job) -> list[Launch]:
 
     # One long row wastes no lanes. But where a vector that crosses a real row could not be read at once, rows are kept.
     split, inner = 0, root.shape[axes[-1]] if axes else 1
-    if len(axes) > 1 and static_factor(inner) % width and estimate(inner) >= width:
+    if len(axes) > 1 and static_factor(inner) % width:
         parts = Kernel(job).element(root, index(0, width)).walk()
-        split = len(axes) - 1 if any(part.kind in ("quotient", "remainder") and part.lanes for part in parts) else 0
+        if any(part.kind in ("quotient", "remainder") and part.lanes for part in parts):
+            split = len(axes) - 1
+            # A row shorter than a vector, such as a pixel's colours, takes in more axes until few lanes are spare.
+            while split and estimate(inner) < (width if split == len(axes) - 1 else 8 * width):
+                split -= 1
+                inner *= root.shape[axes[split]]
     columns = inner if split else root.size
     ragged = static_factor(columns) % width != 0
 

@@ -144,6 +144,7 @@ def _divide_work(
     # Rows that share a group share each load of a weight, but first every compute unit gets work.
     most = (24 if target.vector_width == 16 else 12) // matrices if cpu else 4
     rows = max(1, min(most, 8, room // (states + matrices), ceil_div(directions * batch, target.compute_units), batch))
+    rows = ceil_div(batch, ceil_div(batch, rows))  # as many groups, with the fewest spare rows
     if cpu:
         return width, rows, 1, 1
     limit = min(512, target.max_group_size)

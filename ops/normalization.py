@@ -1,12 +1,13 @@
 """Normalisations. Statistics are kept in float32 or wider, whatever the input's type."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.tensor import Copy, Tensor
 from ..kernels.language.types import register_type
-from ..kernels.language.views import View, pad, replace, reshape
+from ..kernels.language.views import narrow, pad, replace, reshape
 from ..kernels.reduce import mean, total
 from .arithmetic import power
 from .convolution import per_channel
@@ -122,6 +123,5 @@ def lrn(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: 
     squares = pad(wide * wide, replace(x.shape, 1, x.shape[1] + size - 1), before)
     # Stored with its padding, each neighbour is a plain vector load.
     squares = Copy(squares, x.order)
-    near = View(squares, (*x.shape, size), lambda i: replace(i[:-1], 1, i[1] + i[-1]), order=(x.rank, *x.order))
-    base = bias + alpha / size * total(near, [-1], keep=False)
+    base = bias + alpha / size * functools.reduce(f.add, (narrow(squares, 1, at, x.shape[1]) for at in range(size)))
     return x / (f.sqrt(base * f.sqrt(base)) if beta == 0.75 else power(base, beta))

@@ -8,22 +8,27 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..kernels.contraction.convolution import Convolution
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import Expr, Index, all_of, checked, constant, unflatten, within
 from ..kernels.language.functions import Function
 from ..kernels.language.tensor import Copy, Tensor, compute, current_label
-from ..kernels.language.types import INT32, register_type
+from ..kernels.language.types import INT32, is_float, register_type
 from ..kernels.language.views import full, move_axis, reshape
 from ..kernels.ragged import Ragged
 from ..kernels.windows import Windows
-from .arithmetic import ceil, round_even
+from .arithmetic import as_float, ceil, round_even
 from .convolution import Ints, per_channel, slide
 from .registry import operator, sizes
 from .resize import clamp, cubic
 
 MAX_SAMPLES = 4096  # along each side of a region's bin
+
+# A weight of zero gives zero, even for an infinite pixel.
+_weighed = Function("weighed", "{1} == ({T})0 ? ({T})0 : {0} * {1}", lambda x, weight: np.where(weight, x * weight, 0))
 
 Tap = tuple[Expr, Expr]  # a pixel along one axis, and its weight
 
@@ -47,18 +52,17 @@ def _taps(at: Expr, mode: str) -> list[Tap]:
     return [(left + step, cubic(f.absolute(part - step), -0.75)) for step in (-1, 0, 1, 2)]
 
 
-def _interpolate(
-    x: Tensor, image: Expr, taps: Sequence[list[Tap]], channel: Expr, combine: Function = f.add, zeros: bool = False
-) -> Expr:
-    """Weighs the pixels around a point. With `zeros`, they may lie outside the image."""
+def _interpolate(x: Tensor, image: Expr, taps: Sequence[list[Tap]], channel: Expr, combine: Function = f.add) -> Expr:
+    """Weighs the pixels around a point. Those outside the image count as zeros, without a branch to mispredict."""
+    safe = [
+        [(clamp(pixel, 0, size - 1), f.where(within(pixel, size), weight, 0)) for pixel, weight in axis]
+        for axis, size in zip(taps, x.shape[1:-1], strict=True)
+    ]
     terms = []
-    for corner in itertools.product(*taps):
+    for corner in itertools.product(*safe):
         pixels, weights = zip(*corner, strict=True)
-        value = x[image, *pixels, channel]
-        if zeros:
-            value = f.where(all_of(map(within, pixels, x.shape[1:-1])), value, 0)
-        weight = functools.reduce(f.multiply, weights)
-        terms.append(value.astype(weight.dtype) * weight if len(taps[0]) > 1 else value)
+        value, weight = x[image, *pixels, channel], functools.reduce(f.multiply, weights)
+        terms.append(_weighed(value, weight.astype(value.dtype)))
     return functools.reduce(combine, terms)
 
 
@@ -77,7 +81,7 @@ def grid_sample(
         raise Invalid(f'the mode "{mode}" or the padding "{padding_mode}" is unknown')
     if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(spatial)):
         raise Invalid(f"a grid of shape {grid.shape} does not suit an input of shape {x.shape}")
-    image = _channels_last(x)
+    image = _channels_last(x if is_float(x.dtype) or mode == "nearest" else as_float(x))
 
     def taps(point: Index, axis: int) -> list[Tap]:
         unit, size = grid[*point, len(spatial) - 1 - axis], spatial[axis]
@@ -96,11 +100,10 @@ def grid_sample(
 
     def body(index: Index) -> Expr:
         around = [taps(index[:-1], axis) for axis in range(len(spatial))]
-        value = _interpolate(image, index[0], around, index[-1], zeros=padding_mode == "zeros")
-        return value.astype(register_type(x.dtype))
+        return _interpolate(image, index[0], around, index[-1])
 
     shape = (*grid.shape[:-1], x.shape[1])
-    return move_axis(compute(shape, body, x.dtype, tuple(range(x.rank))), -1, 1)
+    return move_axis(Copy(compute(shape, body, image.dtype)), -1, 1).astype(x.dtype)
 
 
 @operator("AffineGrid", host=["size"])
@@ -149,7 +152,7 @@ def deform_conv(
         point = channel // (channels // offset_group) * math.prod(kernel) + tap
         places = enumerate(windows.positions(window, unflatten(tap, kernel)))
         moved = (at.astype(register_type(x.dtype)) + offsets[number, point * rank + a, *window] for a, at in places)
-        value = _interpolate(image, number, [_taps(at, "linear") for at in moved], channel, zeros=True)
+        value = _interpolate(image, number, [_taps(at, "linear") for at in moved], channel)
         return value if mask is None else value * mask[number, point, *window]
 
     # With each window's samples as a row, what is left is an ordinary convolution along that row.
@@ -206,7 +209,7 @@ def roi_align(
             part = (number.astype(size.dtype) + 0.5) * size / samples[region, axis].astype(size.dtype)
             at = start + index[1 + axis].astype(size.dtype) * size + part
             near.append((at >= -1) & (at <= length))
-            taps.append([(clamp(i, 0, length - 1), weight) for i, weight in _taps(clamp(at, 0, length - 1), "linear")])
+            taps.append(_taps(clamp(at, 0, length - 1), "linear"))
         return f.where(all_of(near), _interpolate(image, numbers[region], taps, index[3], combine), 0)
 
     counts = compute((count, *bins), lambda index: samples[index[0], 0] * samples[index[0], 1])

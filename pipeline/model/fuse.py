@@ -100,13 +100,22 @@ def _costs(nodes: Sequence[Tensor]) -> tuple[dict[Tensor, float], set[Tensor]]:
     """What computing an element costs from stored tensors on, and which nodes are just one value a row."""
     costs: dict[Tensor, float] = defaultdict(lambda: 1)
     statistics: set[Tensor] = set()
+
+    def fetched(node: Tensor) -> float:
+        """A node that is sliced or gathered from is stored unless it is cheap, and is then a single read."""
+        return costs[node] if costs[node] <= CHEAP else 1
+
     for node in nodes:
         if isinstance(node, Generated):
             costs[node] = math.inf
+        elif isinstance(node, Compute):
+            parts = list(node.formula.body.walk())
+            costs[node] = sum(part.data.cost for part in parts if part.kind == "call")
+            costs[node] += sum(fetched(node.operands[part.data]) for part in parts if part.kind == "element")
+        elif isinstance(node, View) and not isinstance(node, Rearranged):
+            costs[node] = fetched(node.operands[0])
         elif not isinstance(node, Copy):
             own = node.function.cost if isinstance(node, Map) else 0
-            if isinstance(node, Compute):
-                own = sum(part.data.cost for part in node.formula.body.walk() if part.kind == "call")
             costs[node] = own + sum(costs[operand] for operand in node.operands)
         heavy = [operand for operand in node.operands if costs[operand] > CHEAP]
         follows = bool(heavy) and all(each in statistics and same(each.size, node.size) for each in heavy)
