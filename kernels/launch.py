@@ -19,10 +19,11 @@ class Block:
 
     A `status` block holds two int32 that are zero before a run. A kernel sets the first to the number,
     counted from 1, of a check that the data failed, and the second when a value overflows half precision.
+    A `carried` block passes between the stages of a batch, so it is a buffer of its own, outside the arena.
     """
 
     name: str
-    role: Literal["input", "output", "scratch", "status"]
+    role: Literal["input", "output", "scratch", "status", "carried"]
     nbytes: int
 
 

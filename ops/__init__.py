@@ -17,6 +17,7 @@ from . import (
     reductions,
     resize,
     sampling,
+    sequences,
     shapes,
 )
 from .registry import Operator, find
@@ -40,5 +41,6 @@ __all__ = [
     "reductions",
     "resize",
     "sampling",
+    "sequences",
     "shapes",
 ]

@@ -15,6 +15,9 @@ from ..kernels.language.types import DType
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Tensor | Sequence[Tensor]])
 
+# The domain of the second part of an operator whose results are as long as the data decides.
+COUNTED = "headrace.counted"
+
 # An argument that is an input in some opsets and an attribute in others.
 Numbers = Tensor | Sequence[int]
 

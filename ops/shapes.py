@@ -31,11 +31,6 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
     return views.broadcast(tensor(np.float32(0) if value is None else value.reshape(())), sizes(shape))
 
 
-@operator("Identity")
-def identity(x: Tensor) -> Tensor:
-    return x
-
-
 @operator("Shape", shape_only=True)
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return tensor(x.shape[start:end], np.int64)

@@ -20,12 +20,15 @@ class BackendRep(base.BackendRep):
     def __init__(self, model: onnx.ModelProto, **options: Any) -> None:
         stack = ExitStack()
         self.engine = stack.enter_context(BlockingEngine.open(model, **options))
+        self._names = [info.name for info in model.graph.input]
         self.close = weakref.finalize(self, stack.close)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a batch, or a list in the model's order. The outputs can be indexed by position or by name."""
         if isinstance(inputs, list | tuple):
             names = [info.name for info in self.engine.inputs]
+            if self.engine.optional_inputs and len(inputs) == len(self._names):
+                names = self._names
             if len(inputs) != len(names):
                 raise InputError(f"got {len(inputs)} inputs, expected {len(names)}: {', '.join(names)}")
             inputs = dict(zip(names, inputs, strict=True))

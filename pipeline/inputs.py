@@ -60,6 +60,11 @@ class Inputs:
         sizes: dict[str, int] = {}
         for name, value in values.items():
             info = self._infos[name]
+            if value is None and info.optional:
+                continue
+            if info.sequence:
+                arrays[name] = _as_sequence(name, value, info.dtype)
+                continue
             array = value if type(value) is np.ndarray else _as_array(name, value)
             if info.shape is not None and array.shape != info.shape:
                 _check_axes(name, array.shape, info.shape, sizes)
@@ -92,6 +97,13 @@ def _as_array(name: str, value: Any) -> Array:
         return np.asarray(value)
     except Exception as error:  # `__array__` is anyone's code
         raise InputError(f'input "{name}": got a {type(value).__name__} that is not an array: {error}') from error
+
+
+def _as_sequence(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """An array of arrays."""
+    if not isinstance(value, list | tuple):
+        raise InputError(f'input "{name}": got a {type(value).__name__}, expected a list of arrays')
+    return np.fromiter((_converted(name, _as_array(name, item), dtype) for item in value), object)
 
 
 def _check_axes(name: str, shape: tuple[int, ...], axes: tuple[int | str | None, ...], sizes: dict[str, int]) -> None:

@@ -9,7 +9,10 @@ from headrace.device.device import Executable
 from headrace.device.slot import Result, Slot
 from headrace.errors import DeviceError, InputError
 from headrace.kernels.launch import Array
+from headrace.model.program import Program
+from headrace.model.stage import Stage
 from headrace.runner import Runner
+from headrace.stages import Cancelled, Overflowed, Stages
 from headrace.trace import Recorder
 
 Outputs = dict[str, Array]
@@ -158,11 +161,23 @@ class Lane:
         if self.device.lost:
             raise DeviceError(self.device.lost)
         executable = self.runner.widen(overflowed) if overflowed else self.runner.prepare(call.arrays)
+        if isinstance(executable.plan.lowered, Stage):
+            call.outputs = self._run_stages(call, self.runner.program)
+            return None
         self.slot.bind(executable)
         if call.cancelled:
             return None
         self.slot.start(executable, call.arrays, call.mark_read, may_block=True)
         return executable
+
+    def _run_stages(self, call: Call, program: Program) -> Outputs | None:
+        try:
+            return Stages(self.runner, program, self.slot, self._finish, lambda: call.cancelled).run(call.arrays)
+        except Cancelled:
+            return None
+        except Overflowed:
+            self.counts["overflows"] += 1
+        return self._run_stages(call, self.runner.widened())
 
     def _finish(self, executable: Executable) -> Result:
         result = self.slot.finish(executable)

@@ -13,6 +13,7 @@ NESTING = 24  # subgraphs and function calls inside one another
 RANK = 32
 TENSOR_ELEMENTS = MAX_ELEMENTS  # just under 2**31
 EXPANDED_BYTES = 2**30  # all of a model's sparse tensors, once dense
+LOOP_TRIPS = 2**20  # of one Loop or Scan, so that one that never ends does not keep its slot
 REQUEST_BYTES = 2**28  # the server's default for one request body
 BUFFERED_REQUEST_BYTES = 2**31  # the bodies of all requests being served
 REQUEST_PAUSE_SECONDS = 60  # between two pieces of a body

@@ -57,11 +57,11 @@ class Runner:
 
     def prepare(self, arrays: Mapping[str, Array]) -> Executable:
         """What runs this batch."""
-        return self._prepare(self.program, self._signature(arrays))
+        return self.executable(self.program, self._signature(arrays))
 
     def widen(self, executable: Executable) -> Executable:
         """What runs the same batch in float32."""
-        return self._prepare(self._widened(), executable.signature)
+        return self.executable(self.widened(), executable.signature)
 
     def plan(self, arrays: Mapping[str, Array]) -> Plan:
         return self._plan(self.program, self._signature(arrays))
@@ -71,7 +71,7 @@ class Runner:
             check_shape(f'input "{name}"', array.shape, error=InputError)
         return self.program.signature(arrays)
 
-    def _prepare(self, program: "Program", signature: Hashable) -> Executable:
+    def executable(self, program: "Program", signature: Hashable) -> Executable:
         key = (program, signature)
         if found := self._kept(key):
             return found
@@ -95,7 +95,7 @@ class Runner:
         except KeyError:
             return None
 
-    def _widened(self) -> "Program":
+    def widened(self) -> "Program":
         with self._preparing:
             if self._wide_program is None and self._model is not None:
                 self._wide_program = compile_model(self._model, replace(self._settings, half=False), self._options)

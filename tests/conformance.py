@@ -42,6 +42,11 @@ def _as_array(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
+def _tensors(outputs):
+    """onnx's comparison takes the length of each tensor in a sequence, which a scalar does not have."""
+    return [tensor for each in outputs for tensor in (each if isinstance(each, list) else [each])]
+
+
 def check(name, **options):
     """Raises ModelError if the model is refused, and AssertionError if an answer is wrong."""
     case = cases()[name]
@@ -51,7 +56,10 @@ def check(name, **options):
         if RANDOM.match(name):
             assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
         else:
-            Runner.assert_similar_outputs(expected, found, case.rtol, case.atol)
+            assert [isinstance(each, list) and len(each) for each in found] == [
+                isinstance(each, list) and len(each) for each in expected
+            ]
+            Runner.assert_similar_outputs(_tensors(expected), _tensors(found), case.rtol, case.atol)
 
 
 def outcome(name):

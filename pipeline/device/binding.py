@@ -1,7 +1,7 @@
 """A plan's launches with their arguments set, ready to replay on one slot."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Binding:
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
         self._arena_arguments: list[tuple[Any, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
+        self._carried_arguments: list[tuple[Any, int, Block]] = []
         self._commands: list[_Command] = []
         # Runs of launches that need no event, each followed by one that does.
         self._runs: list[tuple[list[tuple[Any, ...]], _Command | None]] = []
@@ -45,7 +46,9 @@ class Binding:
             kernel = cl.Kernel(executable.programs[launch.source], launch.source.name)
             for index, item in enumerate(launch.memory):
                 offset = 0
-                if isinstance(item, Block):
+                if isinstance(item, Block) and item.role == "carried":
+                    self._carried_arguments.append((kernel, 2 * index, item))
+                elif isinstance(item, Block):
                     offset = plan.layout.offsets[item]
                     self._arena_arguments.append((kernel, 2 * index))
                     if item in results:
@@ -68,6 +71,10 @@ class Binding:
         for kernel, index in self._arena_arguments:
             kernel.set_arg(index, arena)
         self.generation = generation
+
+    def point_carried_at(self, buffers: Mapping[Block, Any]) -> None:
+        for kernel, index, block in self._carried_arguments:
+            kernel.set_arg(index, buffers[block])
 
     def point_results_at(self, buffer: Any, start: int) -> None:
         """Moves the status words and the outputs that follow them."""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.device.binding import Binding
+from headrace.device.carried import Resident, Store
 from headrace.device.copying import Copy, copy_all
 from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Array
+from headrace.kernels.launch import ALIGNMENT, Array, Block
 from headrace.plan.memory import STATUS_BYTES
 from headrace.plan.plan import Plan
 
@@ -45,6 +46,7 @@ class Slot:
 
     def __init__(self, device: Device, pool: OutputPool, profile: bool) -> None:
         self.device = device
+        self.store = Store(device)
         self._pool = pool
         self._profile = profile
         self._bindings: weakref.WeakKeyDictionary[Executable, Binding] = weakref.WeakKeyDictionary()
@@ -54,6 +56,7 @@ class Slot:
         self._generation = 0
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
         self._events: dict[int, Any] = {}
+        self._carried: Mapping[Block, Resident] | None = None
         self._download: Any = None
         self._results: Array | None = None
         self._loan: Array | None = None
@@ -91,6 +94,12 @@ class Slot:
             if executable not in self._bindings:
                 self._bindings[executable] = Binding(executable, self._queues, self._profile)
             self._bindings[executable].point_at(self._arena.buffer, self._generation)
+
+    def carry(self, executable: Executable, tensors: Mapping[Block, Resident]) -> None:
+        """After `bind`: where a stage finds what earlier ones left on the device, and leaves what later ones need."""
+        self._carried = tensors
+        with reporting("preparing a stage"):
+            self._bindings[executable].point_carried_at({b: each.allocation.buffer for b, each in tensors.items()})
 
     def start(self, executable: Executable, feed: Feed, on_read: Callable[[], None], may_block: bool) -> None:
         """Copies the inputs, says so, and enqueues the upload, the launches and the download."""
@@ -172,6 +181,7 @@ class Slot:
         self._forget()
 
     def release(self) -> None:
+        self.store.clear()
         self._bindings.clear()
         self._queues.clear()
         self._arena = None
@@ -183,7 +193,7 @@ class Slot:
         return not self.device.connection.unified or (self.device.is_cpu and binding.results_movable)
 
     def _forget(self) -> None:
-        self._results = self._download = self._loan = self._loan_buffer = None
+        self._results = self._download = self._loan = self._loan_buffer = self._carried = None
         self._events.clear()
 
     def _staged_inputs(self, plan: Plan) -> dict[str, Array]:

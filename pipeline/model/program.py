@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,16 +13,19 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from ..errors import InputError, ModelError
 from ..kernels.language.errors import Invalid, Unsupported
-from ..kernels.language.sizes import Tape
-from ..kernels.language.tensor import Constant, Input
+from ..kernels.language.tensor import SMALL, Tensor
 from ..kernels.launch import Array, Lowered
 from ..kernels.target import Settings
-from .lower import evaluate, lower
-from .trace import fold_constants, initial_values, make_steps, needed_nodes, read_on_host, trace
+from .lower import evaluate
+from .stage import Request, Trace, trace_stage
+from .trace import Tracer
+from .translate import stored, translate
+from .values import Carried, Held, Varying, describe, leaf_name
 
-MAX_TRACES = 64
+FORMS_KEPT = 256
+TRACES_KEPT = 64  # for each form
 
-# For each input given: its name, its shape, and its bytes if its values decide a shape.
+# For each input given: its name, its shape, and its bytes if they decide a shape.
 Signature = tuple[tuple[str, tuple[int, ...], bytes | None], ...]
 
 
@@ -33,24 +36,39 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
-    optional: bool = False  # the model has a default value for it
-
-
-@dataclass(frozen=True)
-class Trace:
-    """Launches for every batch of the same `form` whose varying sizes satisfy `tape`."""
-
-    form: Hashable
-    tape: Tape
-    lowered: Lowered
+    optional: bool = False  # an input that may be left out, or an output that may be None
+    sequence: bool = False  # a list of such tensors
 
 
 def _describe(value: ir.Value) -> TensorInfo:
-    if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.STRING:
+    kind = value.type
+    if optional := isinstance(kind, ir.OptionalType):
+        kind = kind.elem_type
+    if sequence := isinstance(kind, ir.SequenceType):
+        kind = kind.elem_type
+    if not isinstance(kind, ir.TensorType) or kind.dtype == ir.DataType.STRING:
         raise ModelError(f'"{value.name}" has the type {value.type}; only numeric tensors are supported')
     sizes = None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
     shape = None if sizes is None else tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
-    return TensorInfo(value.name or "", value.type.dtype.numpy(), shape, value.const_value is not None)
+    optional |= value.is_graph_input() and value.const_value is not None
+    return TensorInfo(value.name or "", kind.dtype.numpy(), None if sequence else shape, optional, sequence)
+
+
+def _is_fixed(info: TensorInfo) -> bool:
+    return info.shape is not None and all(isinstance(size, int) for size in info.shape)
+
+
+@contextlib.contextmanager
+def reported(batch_decides: bool) -> Iterator[None]:
+    """Turns the language's errors into the library's."""
+    try:
+        yield
+    except Invalid as error:
+        if batch_decides:
+            raise InputError(f"the batch does not fit the model: {error}") from error
+        raise ModelError(str(error)) from error
+    except Unsupported as error:
+        raise ModelError(str(error)) from error
 
 
 class Program:
@@ -58,94 +76,99 @@ class Program:
         graph = model.graph
         self.settings = settings
         self.inputs = tuple(map(_describe, graph.inputs))
-        self._constants = initial_values(graph)
-        self._results = [value.name or "" for value in graph.outputs] if outputs is None else list(outputs)
+        results = [value.name or "" for value in graph.outputs] if outputs is None else list(outputs)
         named = {value.name: value for node in graph for value in node.outputs}
         named |= {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
-        if unknown := [name for name in self._results if name not in named]:
+        if unknown := [name for name in results if name not in named]:
             raise ModelError(f"the model has no tensor named {', '.join(map(repr, unknown))}")
-
-        steps = make_steps(needed_nodes(graph, self._results), graph.opset_imports)
-        self._defaults = {info.name: self._constants.pop(info.name) for info in self.inputs if info.optional}
-        self._on_host = read_on_host(steps)
-        with self._errors(batch_decides=False):
-            self._steps = fold_constants(steps, self._constants)
-        if any(named[name].type is None for name in self._results):
+        with reported(batch_decides=False):
+            self.body = translate(graph, results)
+        if any(named[name].type is None for name in results):
             ShapeInferencePass(strict_mode=False)(model)
-        self.outputs = tuple(_describe(named[name]) for name in self._results)
-        self._traces: deque[Trace] = deque(maxlen=MAX_TRACES)
+        self.outputs = tuple(_describe(named[name]) for name in results)
+        self.entry = self.body.section(self.body.steps)
+        # The inputs whose elements decide a shape, and so are read on the host while they are small.
+        self.on_host = {info.name for info in self.inputs if self.body.is_read(info.name, info.dtype, _is_fixed(info))}
+        self._defaults = {
+            info.name: stored(named[info.name]) for info in self.inputs if info.name in graph.initializers
+        }
+        self._is_plain = all(isinstance(named[info.name].type, ir.TensorType) for info in (*self.inputs, *self.outputs))
+        self._traces: OrderedDict[Hashable, list[Trace]] = OrderedDict()
         self._lock = threading.Lock()
 
     def signature(self, batch: Mapping[str, Array]) -> Hashable:
-        """All that the launches for a batch depend on."""
-        given = ((info.name, batch[info.name]) for info in self.inputs if info.name in batch)
-        return tuple((name, array.shape, array.tobytes() if name in self._on_host else None) for name, array in given)
+        """All that the first launches for a batch depend on."""
+        if not self._is_plain:
+            return self._request(self.held(batch))
+        return tuple(
+            (name, array.shape, array.tobytes() if name in self.on_host and array.size <= SMALL else None)
+            for name, array in batch.items()
+        )
+
+    def held(self, batch: Mapping[str, Array]) -> dict[str, Carried]:
+        """A batch, as the first stage takes it. A sequence is an array of arrays."""
+        values: dict[str, Carried] = {}
+        for info in self.inputs:
+            array = batch.get(info.name)
+            if array is None:
+                values[info.name] = self._defaults.get(info.name)
+            elif info.sequence:
+                values[info.name] = tuple(_held(leaf_name(info.name, at), None, item) for at, item in enumerate(array))
+            else:
+                held = _held(info.name, info.shape, array)
+                values[info.name] = held.shown(info.name) if info.name in self.on_host and array.size <= SMALL else held
+        return values
 
     def lower(self, signature: Hashable) -> Lowered:
-        sizes, form = self._separate(cast(Signature, signature))
-        with self._lock:
-            for known in self._traces:
-                if known.form == form and (value_of := known.tape.replay(sizes)):
-                    return evaluate(known.lowered, value_of)
-            with self._errors(batch_decides=bool(sizes) or any(info.name in self._on_host for info in self.inputs)):
-                tape = Tape(sizes)
-                lowered = self._trace(form, tape)
-            self._traces.append(Trace(form, tape, lowered))
-            value_of = tape.replay(sizes)
-            assert value_of is not None
-            return evaluate(lowered, value_of)
-
-    def _separate(self, signature: Signature) -> tuple[list[int], tuple[Any, ...]]:
-        """The sizes that may vary, and the rest of a signature, where each stands as a tuple of its number."""
-        infos = {info.name: info for info in self.inputs}
-        numbers: dict[Hashable, int] = {}
-        sizes: list[int] = []
-
-        def varying(key: Hashable, size: int) -> tuple[int]:
-            if (key, size) not in numbers:
-                numbers[key, size] = len(sizes)
-                sizes.append(size)
-            return (numbers[key, size],)
-
-        form = []
-        for name, shape, data in signature:
-            declared = infos[name].shape or (None,) * len(shape)
-            content: Any = data
-            dims: tuple[Any, ...] = shape
-            if data is None:
-                axes = enumerate(zip(declared, shape, strict=True))
-                dims = tuple(
-                    size if isinstance(dim, int) else varying(dim or (name, axis), size) for axis, (dim, size) in axes
-                )
-            elif infos[name].dtype.kind == "i" and len(values := np.frombuffer(data, infos[name].dtype)) <= 8:
-                content = tuple(varying((name, None, at), value) for at, value in enumerate(values.tolist()))
-            form.append((name, dims, content))
-        return sizes, tuple(form)
-
-    def _trace(self, form: tuple[Any, ...], tape: Tape) -> Lowered:
-        values, inputs = self._constants | self._defaults, {}
+        """Launches for a batch's `signature`, or for a `Request`. Unless they are all that it takes, a `Stage`."""
+        if isinstance(signature, Request):
+            trace, value_of = self._trace(signature)
+            return trace.at(value_of)
         types = {info.name: info.dtype for info in self.inputs}
-        for name, shape, content in form:
-            if content is None:
-                shape = tuple(size if isinstance(size, int) else tape.inputs[size[0]] for size in shape)
-                values[name] = inputs[name] = Input(name, shape, types[name])
-            elif isinstance(content, bytes):
-                values[name] = Constant(np.frombuffer(content, types[name]).reshape(shape))
-            else:
-                held = np.array([tape.inputs[number] for (number,) in content], object)
-                values[name] = Constant(held.reshape(shape), types[name])
-        trace(self._steps, values)
-        outputs = {info.name: values[info.name].astype(info.dtype) for info in self.outputs}
-        return lower(inputs, outputs, self.settings)
+        batch = {
+            name: np.broadcast_to(np.zeros((), types[name]), shape)
+            if data is None
+            else np.ndarray(shape, types[name], data)
+            for name, shape, data in cast(Signature, signature)
+        }
+        trace, value_of = self._trace(self._request(self.held(batch)))
+        return evaluate(trace.lowered, value_of) if trace.is_last else trace.at(value_of)
 
-    @staticmethod
-    @contextlib.contextmanager
-    def _errors(batch_decides: bool) -> Iterator[None]:
-        try:
-            yield
-        except Invalid as error:
-            if batch_decides:
-                raise InputError(f"the batch does not fit the model: {error}") from error
-            raise ModelError(str(error)) from error
-        except Unsupported as error:
-            raise ModelError(str(error)) from error
+    def traced(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs as lazy tensors, for a model that takes one stage."""
+        values = {**self.body.constants, **self._defaults, **inputs}
+        with reported(batch_decides=False):
+            halt = Tracer().advance(self.body.steps, values, self.body.shape_like)
+        if left := halt.driven + halt.rest:
+            raise ModelError(f'at node "{left[0].label}", a shape or the flow of control depends on the data')
+        if not self._is_plain:
+            raise ModelError("the model takes or returns a sequence or an optional")
+        return {info.name: values[info.name] for info in self.outputs}
+
+    def _request(self, values: Mapping[str, Carried]) -> Request:
+        forms, sizes, _ = describe({name: values[name] for name in self.entry.live if name in values})
+        return Request(self.entry, forms, sizes)
+
+    def _trace(self, request: Request) -> tuple[Trace, Callable[[int], int]]:
+        section, forms, sizes = request
+        with self._lock:
+            traces = self._traces.setdefault((section, forms), [])
+            self._traces.move_to_end((section, forms))
+            if len(self._traces) > FORMS_KEPT:
+                self._traces.popitem(last=False)
+            for trace in reversed(traces):
+                if value_of := trace.tape.replay(sizes):
+                    return trace, value_of
+            types = {info.name: info.dtype for info in self.outputs} if section.body is self.body else None
+            with reported(batch_decides=bool(sizes or self.on_host) or section is not self.entry):
+                trace = trace_stage(request, self.settings, types)
+            traces[:] = [*traces[1 - TRACES_KEPT :], trace]
+            value_of = trace.tape.replay(sizes)
+            assert value_of is not None
+            return trace, value_of
+
+
+def _held(name: str, declared: tuple[int | str | None, ...] | None, array: Array) -> Held:
+    axes = enumerate(zip(declared or (None,) * array.ndim, array.shape, strict=True))
+    shape = (size if isinstance(axis, int) else Varying(size, axis or (name, at)) for at, (axis, size) in axes)
+    return Held(array.dtype, tuple(shape), array)

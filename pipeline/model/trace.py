@@ -1,111 +1,143 @@
-"""Runs an ONNX graph's operators on lazy tensors."""
+"""Runs steps on lazy tensors, as far as that goes without seeing any data."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
-from ..errors import ModelError
+from .. import limits
+from ..errors import Error
 from ..kernels.language.errors import Invalid, Unsupported
-from ..kernels.language.tensor import Constant, Tensor, current_label
-from ..ops import Operator, find
+from ..kernels.language.sizes import hint, varies
+from ..kernels.language.tensor import SMALL, Constant, Input, Tensor, current_label, in_order, tensor
+from ..kernels.language.views import concatenate, reshape
+from .steps import ARITHMETIC, Body, Machine, Step
+
+Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
+
+INLINED_TRIPS = 16  # each trip compiles kernels of its own
+INLINED_STEPS = 20_000  # past this many steps in a trace, no loop is inlined
+HOST_ELEMENTS = 1024  # arithmetic on shapes that makes a larger tensor is the device's work
 
 
-@dataclass(frozen=True)
-class Step:
-    """A node, ready to call. An input or output that is left out has the name ""."""
+class Shown(Input):
+    """An input that kernels read from memory, so that it is not compiled in, and whose `content` the host knows."""
 
-    label: str
-    kind: str
-    operator: Operator
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
+    content: Constant
 
 
-def _attribute(attribute: ir.Attr) -> Any:
-    value = attribute.value
-    return value.numpy() if attribute.type == ir.AttributeType.TENSOR else value
+class NeedsData(Exception):
+    """Control flow that cannot be inlined."""
 
 
-def _names(values: Iterable[ir.Value | None]) -> tuple[str, ...]:
-    return tuple((value and value.name) or "" for value in values)
+@dataclass
+class Halt:
+    """Where tracing stopped. With no steps left it did not."""
+
+    wanted: set[str] = field(default_factory=set)  # values to download
+    driven: list[Step] = field(default_factory=list)  # control flow to run next, on the values so far
+    rest: list[Step] = field(default_factory=list)
 
 
-def needed_nodes(graph: ir.Graph, outputs: Iterable[str]) -> list[ir.Node]:
-    wanted, nodes = set(outputs), []
-    for node in reversed(graph):
-        if wanted.intersection(_names(node.outputs)):
-            wanted.update(filter(None, _names(node.inputs)))
-            nodes.append(node)
-    return nodes[::-1]
+class Tracer:
+    """The machine that inlines control flow."""
+
+    def __init__(self) -> None:
+        self._traced = 0
+
+    def advance(self, steps: Sequence[Step], values: dict[str, Value], shape_like: frozenset[str]) -> Halt:
+        """Adds to `values` the outputs of every step that waits for no download, so that there are few stages."""
+        halt = Halt()
+        values[""] = None
+        for step in steps:
+            if not all(name in values for name in step.inputs):
+                halt.rest.append(step)
+            elif unread := _unread(step, values, shape_like):
+                halt.wanted.update(unread)
+                halt.rest.append(step)
+            else:
+                self._traced += 1
+                current_label.set(step.label)
+                inputs = [_content(values[name]) if name in step.host else values[name] for name in step.inputs]
+                try:
+                    values.update(run_step(step, self, inputs))
+                except NeedsData:
+                    halt.driven.append(step)
+        return halt
+
+    def call(self, body: Body, arguments: Sequence[Value]) -> list[Value]:
+        values = {**body.constants, **dict(zip(body.inputs, arguments, strict=True))}
+        halt = self.advance(body.steps, values, body.shape_like)
+        if halt.rest or halt.driven:
+            raise NeedsData
+        return [values[name] for name in body.results]
+
+    def number(self, value: Tensor) -> int:
+        if not _is_readable(value):
+            raise NeedsData
+        if value.size != 1:
+            raise Invalid(f"got the shape {value.shape}, expected one element")
+        return _content(value).sizes()[0]
+
+    def constant(self, value: np.generic) -> Tensor:
+        return tensor(value)
+
+    def next_trip(self, trip: int, limit: int | None, before: Sequence[Value], state: Sequence[Value]) -> list[Value]:
+        if trip >= INLINED_TRIPS or self._traced > INLINED_STEPS or (limit is not None and varies(limit)):
+            raise NeedsData
+        return list(state)
+
+    def stack(self, rows: Sequence[Tensor]) -> Tensor:
+        return concatenate([reshape(row, (1, *row.shape)) for row in rows], 0)
 
 
-def make_steps(nodes: Sequence[ir.Node], opsets: Mapping[str, int]) -> list[Step]:
-    """Raises one error that lists every unsupported operator."""
-    steps, missing = [], set()
-    for node in nodes:
-        version = opsets.get(node.domain, 1)
-        operator = find(node.domain, node.op_type, version)
-        if operator is None:
-            missing.add(f"{node.domain}.{node.op_type}".lstrip(".") + f" (opset {version})")
-            continue
-        inputs, outputs = _names(node.inputs), _names(node.outputs)
-        label = node.name or outputs[0]
-        attributes = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
-        try:
-            attributes = operator.bind(inputs, attributes, opset=version, outputs=len(outputs))
-        except TypeError as error:
-            raise ModelError(f'{node.op_type} node "{label}" is not valid: {error}') from error
-        steps.append(Step(label, node.op_type, operator, inputs, outputs, attributes))
-    if missing:
-        raise ModelError(f"unsupported operators: {', '.join(sorted(missing))}")
-    return steps
-
-
-def read_on_host(steps: Sequence[Step]) -> set[str]:
-    """The values whose elements, and not only their shapes, decide some shape."""
-    names: set[str] = set()
-    for step in reversed(steps):
-        names.update(name for position, name in enumerate(step.inputs) if position in step.operator.host)
-        if not step.operator.shape_only and names.intersection(step.outputs):
-            names.update(step.inputs)
-        names.discard("")
-    return names
-
-
-def trace(steps: Iterable[Step], values: dict[str, Tensor]) -> None:
-    """Adds each step's outputs to `values`."""
-    for step in steps:
-        current_label.set(step.label)
-        try:
-            results = step.operator.call([values[name] if name else None for name in step.inputs], step.attributes)
-        except (Invalid, Unsupported) as error:
-            raise type(error)(f'{step.kind} node "{step.label}": {error}') from error
-        except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # An operator checks what users get wrong. A graph that breaks ONNX's own rules may trip it anywhere.
-            raise Unsupported(f'{step.kind} node "{step.label}" is not valid: {error!r}') from error
+def run_step(step: Step, machine: Machine, inputs: list[Any]) -> dict[str, Any]:
+    """The step's outputs by name. Errors say which node it was."""
+    try:
+        results = step.call(machine, inputs)
         if any(step.outputs[len(results) :]):
-            raise Unsupported(f'{step.kind} node "{step.label}": only {len(results)} of its outputs are supported')
-        values.update(zip(step.outputs, results, strict=False))
+            raise Unsupported(f"only {len(results)} of its outputs are supported")
+        return {name: _within_limits(result) for name, result in zip(step.outputs, results, strict=False) if name}
+    except (Invalid, Unsupported) as error:
+        raise type(error)(f'{step.kind} node "{step.label}": {error}') from error
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        if isinstance(error, Error):
+            raise
+        # An operator checks what users get wrong. A graph that breaks ONNX's own rules may trip it anywhere.
+        raise Unsupported(f'{step.kind} node "{step.label}" is not valid: {error!r}') from error
 
 
-def fold_constants(steps: Sequence[Step], values: dict[str, Tensor]) -> list[Step]:
-    """Traces the steps that read constants alone, once for all batches, and returns the others."""
-    rest = []
-    for step in steps:
-        if all(name in values for name in step.inputs if name):
-            trace([step], values)
-        else:
-            rest.append(step)
-    return rest
+def _within_limits(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if value.rank > limits.RANK:
+            raise Invalid(f"the result has {value.rank} axes, past the limit of {limits.RANK} on rank")
+        if value.known and value.size * value.dtype.itemsize > limits.EXPANDED_BYTES:
+            stored = sum(node.size for node in in_order([value]) if not node.operands)
+            if value.size > 2 * stored:
+                raise Unsupported(f"its constant result is past the limit of {limits.EXPANDED_BYTES:,} bytes")
+    return value
 
 
-def initial_values(graph: ir.Graph) -> dict[str, Tensor]:
-    return {
-        name: Constant(np.asarray(value.const_value.numpy()))
-        for name, value in graph.initializers.items()
-        if value.const_value is not None
-    }
+def _content(value: Any) -> Any:
+    return value.content if isinstance(value, Shown) else value
+
+
+def _is_readable(value: Value) -> bool:
+    if not isinstance(value, Tensor) or value.known or isinstance(value, Constant | Shown):
+        return True
+    nodes = in_order([value], lambda node: not node.known) if value.on_host else None
+    return nodes is not None and all(node.known or hint(node.size) <= HOST_ELEMENTS for node in nodes)
+
+
+def _is_few_integers(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.dtype.kind in "ib" and not varies(value.size) and value.size <= SMALL
+
+
+def _unread(step: Step, values: dict[str, Value], shape_like: frozenset[str]) -> list[str]:
+    """What must be downloaded first. Where arithmetic leads to a shape, that is the numbers it starts from."""
+    names = step.host
+    if step.kind in ARITHMETIC and not shape_like.isdisjoint(step.outputs):
+        given = tuple(filter(None, step.inputs))
+        names = given if all(_is_few_integers(values[name]) for name in given) else names
+    return [name for name in names if not _is_readable(values[name])]

@@ -74,7 +74,7 @@ def _lifetimes(
     last: dict[Block, list[int]] = {}
     for index, step in enumerate(steps):
         for block in step.launch.memory if step.launch else downloaded if index else uploaded:
-            if isinstance(block, Block):
+            if isinstance(block, Block) and block.role != "carried":
                 if block not in first:
                     first[block], last[block] = index, [0] * len(step.before)
                 last[block][step.queue] = step.before[step.queue] + 1
