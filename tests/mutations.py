@@ -65,6 +65,27 @@ MODELS = [
         y = If(c) <then_branch = a () => (float[2] p) { p = Neg(t) },
                    else_branch = b () => (float[2] q) { q = Abs(x) }> }
         <domain: "local", opset_import: ["": 21]> Twice (a) => (b) { b = Add(a, a) }""",
+    """ordered (float[n, 5] x) => (float[] y) <int64[1] k = {2}, int64 axis = {1}> {
+        v, i = TopK<axis = 1, largest = 1>(x, k)
+        c = CumSum<exclusive = 1>(x, axis)
+        g = GatherElements<axis = 1>(c, i)
+        s = ScatterElements<axis = 1>(x, i, g)
+        y = Einsum<equation = "ij,kj->ik">(s, c) }""",
+    """recurrent (float[3, n, 2] x) => (float[] y) <float[1, 6, 2] w = {}, float[1, 6, 2] r = {}, int64[1] one = {1}> {
+        a = GRU<hidden_size = 2>(x, w, r)
+        y = Squeeze(a, one) }""",
+    """quantised (float[n, 4] x) => (float[] y)
+        <int8[4, 2] w = {1, -2, 3, 4, -5, 6, 7, 8}, float[2, 2] scales = {}, float s = {0.1}, uint8 z = {3}> {
+        q = QuantizeLinear(x, s, z)
+        d = DequantizeLinear(q, s, z)
+        v = DequantizeLinear<axis = 0, block_size = 2>(w, scales)
+        y = MatMul(d, v) }""",
+    """found (float[2, 4] x) => (float[] y) <int64[4] shape = {1, 8, 1, 1}> {
+        i = NonZero(x)
+        t = Transpose<perm = [1, 0]>(i)
+        g = GatherND<batch_dims = 0>(x, t)
+        r = Reshape(g, shape)
+        y = DepthToSpace<blocksize = 2>(r) }""",
 ]
 NUMBERS = [0, 1, -1, 2, 3, -3, 7, 2**31 - 1, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})

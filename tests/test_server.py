@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace import limits
 
 triton = pytest.importorskip("tritonclient.http")
 server = pytest.importorskip("headrace.server")
@@ -172,9 +173,9 @@ def test_sigterm_finishes_a_request_under_way_and_exits_cleanly(tmp_path):
         assert process.wait(60) == 0
 
 
-async def call(app, path=INFER, method="POST", leaves=anyio.sleep_forever):
+async def call(app, path=INFER, method="POST", leaves=anyio.sleep_forever, more=False):
     """The status of one request, made straight to the application."""
-    messages, sent = [{"type": "http.request", "body": request()}], []
+    messages, sent = [{"type": "http.request", "body": request(), "more_body": more}], []
 
     async def receive():
         return messages.pop() if messages else await leaves() or {"type": "http.disconnect"}
@@ -214,3 +215,21 @@ async def test_the_work_of_a_client_that_has_left_is_cancelled():
 
     app = server.create_app({"lookup": SimpleNamespace(outputs=(), run=run)})
     assert await call(app, leaves=started.wait) == 499 and dropped.is_set()
+
+
+@pytest.mark.anyio
+async def test_stalled_uploads_time_out_and_cannot_fill_memory(monkeypatch):
+    monkeypatch.setattr(limits, "BUFFERED_REQUEST_BYTES", 2 * len(request()))
+    monkeypatch.setattr(limits, "REQUEST_PAUSE_SECONDS", 0.2)
+
+    async def stall():
+        statuses.append(await call(app, more=True))
+
+    statuses = []
+    async with headrace.Engine.open(lookup()) as engine:
+        app = server.create_app({"lookup": engine}, max_request_bytes=len(request()))
+        async with anyio.create_task_group() as tasks:
+            for _ in range(3):
+                tasks.start_soon(stall)
+        assert sorted(statuses) == [408, 408, 429]
+        assert await call(app) == 200
