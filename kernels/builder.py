@@ -12,6 +12,7 @@ import jinja2
 import numpy as np
 
 from .formats import format_of
+from .lanes import without_borders
 from .language.errors import Unsupported
 from .language.expression import TRUE, Expr, Index, constant, flatten, symbol
 from .language.sizes import Size
@@ -155,18 +156,28 @@ class Kernel:
 
     def define(self, name: str, parameters: str, value: Expr, width: int = 1) -> None:
         """Gives the template a function that returns `value`. `parameters` declares the variables in it."""
-        body = Statements(self, width)
-        body.lines.append(f"return {body.value(value)};")
+        body = self._body(value, width, lambda body, value: body.lines.append(f"return {body.value(value)};"))
         self._add_function(c_type(value.dtype, width), name, parameters, body)
+
+    def _body(self, value: Expr, width: int, finish: Callable[[Statements, Expr], None]) -> Statements:
+        body = Statements(self, width)
+        if self.settings.target.kind == "cpu" and (fast := without_borders(value, width)):
+            branch = Statements(self, width)
+            finish(branch, fast[1])
+            body.lines += [f"if ({body.scalar(fast[0])}) {{", *(f"    {line}" for line in branch.lines), "} else {"]
+            finish(body, value)
+            body.lines.append("}")
+        else:
+            finish(body, value)
+        return body
 
     def define_store(self, name: str, parameters: str, root_index: Index, value: Expr, width: int = 1) -> None:
         """Gives the template a function that stores `value` in the root."""
-        root, body = self.group.root, Statements(self, width)
+        root = self.group.root
         dtype = stored_type(root, self.settings)
         form, narrowed = format_of(dtype), dtype == HALF and root.dtype == FLOAT
-        body.store(
-            self.pointer(root, writes=True), form.cell, address_in(root, root_index), form.encode(value), narrowed
-        )
+        place = (self.pointer(root, writes=True), form.cell, address_in(root, root_index))
+        body = self._body(form.encode(value), width, lambda body, value: body.store(*place, value, narrowed))
         self._add_function("void", name, parameters, body)
 
     def root_index(self, index: Sequence[Expr]) -> Index:

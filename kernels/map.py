@@ -9,6 +9,7 @@ from .language.tensor import Tensor
 from .launch import Launch
 from .precision import stored_type
 from .target import Settings
+from .transpose import generate_transpose
 
 CPU_STEPS = 512  # vectors for each work item: enough to hide the cost of starting one
 
@@ -27,6 +28,8 @@ def in_memory_order(position: Expr, x: Tensor, axes: list[int]) -> dict[int, Exp
 
 def generate_map(job: Job) -> list[Launch]:
     root, target = job.group.root, job.settings.target
+    if target.kind == "cpu" and (launch := generate_transpose(job)):
+        return [launch]
     axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
     width = vector_width(root, job.settings)
 

@@ -32,7 +32,7 @@ class Tile:
 
 
 # Each with its speed relative to the best plain one. AVX-512 has 32 registers, and AVX2 has 16.
-WIDE_TILES = {Tile(6, 4): 1.0, Tile(8, 3): 0.99, Tile(12, 2): 0.95, Tile(12, 1): 0.8}
+WIDE_TILES = {Tile(6, 4): 1.0, Tile(8, 3): 0.99, Tile(4, 5): 0.97, Tile(12, 2): 0.95, Tile(12, 1): 0.8}
 NARROW_TILES = {Tile(6, 2): 1.0, Tile(10, 1): 0.8}
 PAIRED_TILES = {Tile(8, 2): 1.3, Tile(6, 3): 1.27}
 
@@ -175,9 +175,7 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and b.dtype == HALF,
             paired=layout.paired,
-            prefetches=(1 if estimate(self.m) > 64 else 3)
-            if packed and (not streams or not same(self.batch, 1))
-            else 0,
+            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if estimate(self.m) > 64 else 3,
         )
         return [launch]
 
