@@ -4,10 +4,14 @@
     const uint shared = ((uint)(size_t)memory + 1023) & ~1023u
 
 // Starts copying 16 bytes, or zeros if not `inside`. Copies are committed in groups, which end in order.
-#define copy_async(to, from, inside) \
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"((inside) ? 16 : 0))
+// What this compute unit will read again is `reused`, and kept in L1.
+#define CP_ASYNC(cache, to, from, inside) \
+    asm volatile("cp.async." cache ".shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"((inside) ? 16 : 0))
+#define copy_async(to, from, inside, reused) \
+    do { if (reused) CP_ASYNC("ca", to, from, inside); else CP_ASYNC("cg", to, from, inside); } while (0)
 #define commit_copies() asm volatile("cp.async.commit_group;")
 #define wait_for_copies(pending) asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
+#define load_word(to, address) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to) : "r"(address))
 #define store_chunk(to, words) asm volatile("st.shared.v4.u32 [%0], { %1, %2, %3, %4 };" \
     :: "r"(to), "r"((words).x), "r"((words).y), "r"((words).z), "r"((words).w) : "memory")
 

@@ -1,14 +1,21 @@
-// Pooling and depthwise convolution on a CPU. A work item makes one line of the output, STRIP neighbours at a time,
-// so that each vector it loads serves several windows. A last strip or vector overlaps the one before it.
+// Pooling and depthwise convolution. Outputs are made STRIP neighbours at a time, so that each vector loaded serves
+// several windows. A work item has a whole line of the output on a CPU, and one strip of one vector on a GPU.
+// A last strip or vector overlaps the one before it.
 
 KERNEL {
     BIND_POINTERS;
+{% if cpu %}
     const int line = get_group_id(0);
     for (int strip = 0; strip < LENGTH; strip += STRIP) for (int channel = 0; channel < CHANNELS; channel += WIDTH) {
+{% else %}
+    const uint item = get_global_id(0), vectors = CHANNELS / WIDTH, strips = (LENGTH + STRIP - 1) / STRIP;
+    const int line = item / vectors / strips, strip = item / vectors % strips * STRIP, channel = item % vectors * WIDTH;
+    if (line < LINES) {
+{% endif %}
         const int x = min(strip, LENGTH - STRIP), c = CHANNELS % WIDTH ? min(channel, CHANNELS - WIDTH) : channel;
         vector_t totals[STRIP];
         UNROLL for (int i = 0; i < STRIP; i++) totals[i] = start(line);
-        ROLLED for (int row = 0; row < WINDOW_ROWS; row++) {
+        {{ "ROLLED" if cpu else "UNROLL" }} for (int row = 0; row < WINDOW_ROWS; row++) {
             if (!is_inside(line, row)) continue;
 {% for column, uses in columns %}
             const vector_t value{{ column }} = load{{ column }}(line, row, x, c);
@@ -17,6 +24,7 @@ KERNEL {
 {% endfor %}
 {% endfor %}
         }
-        UNROLL for (int i = 0; i < STRIP; i++) store{{ width }}(line, x + i, c, epilogue{{ width }}(line, x + i, c, totals[i]));
+        UNROLL for (int i = 0; i < STRIP; i++) if ({{ 1 if cpu else "LENGTH % STRIP == 0 || x + i >= strip" }})
+            store{{ width }}(line, x + i, c, epilogue{{ width }}(line, x + i, c, totals[i]));
     }
 }

@@ -1,4 +1,4 @@
-"""The CPU's kernel for reductions over sliding windows: pooling and depthwise convolution."""
+"""The kernel for reductions over sliding windows: pooling and depthwise convolution."""
 
 import math
 from collections import defaultdict
@@ -7,22 +7,31 @@ from collections.abc import Hashable
 from .builder import Generated, Job, Kernel
 from .contraction.operands import channels_last
 from .language import functions
-from .language.expression import all_of, constant, sliding_variable, symbol, unflatten, variable, within
-from .language.sizes import round_up, varies
+from .language.expression import (
+    all_of,
+    constant,
+    sliding_variable,
+    symbol,
+    unflatten,
+    variable,
+    vector_variable,
+    within,
+)
+from .language.sizes import ceil_div, largest_dividing, round_up, varies
 from .language.tensor import Map, Tensor
 from .language.types import FLOAT, HALF, c_type
 from .launch import Launch
+from .map import vector_width
 from .reduce import Reduce, identity
 from .target import Settings
 from .windows import Patches
 
 MAX_TAPS = 32  # along the last axis, which is unrolled
-STRIPS = (8, 7, 6, 5, 4, 3, 2, 1)
 
 
 def choose_window(node: Tensor, settings: Settings) -> Tensor:
     """A reduction of each window, with or without weights, as a `Window`. Other nodes are returned as they are."""
-    if settings.core != "vector" or not isinstance(node, Reduce) or node.dtype not in (FLOAT, HALF) or node.size == 0:
+    if not isinstance(node, Reduce) or node.dtype not in (FLOAT, HALF) or node.size == 0:
         return node
     terms = node.operands[0]
     weighted = isinstance(terms, Map) and terms.function is functions.multiply and node.combine is functions.add
@@ -34,7 +43,15 @@ def choose_window(node: Tensor, settings: Settings) -> Tensor:
         return node
     if any(each.shape != view.shape[1 + rank :] for each in weights) or view.windows.kernel[-1] > MAX_TAPS:
         return node
-    return Window(node, view, weights) if channels >= 4 else node
+    whole_vectors = channels >= 4 if settings.target.kind == "cpu" else channels % 4 == 0
+    return Window(node, view, weights) if whole_vectors else node
+
+
+def _choose_strip(length: int, longest: int) -> int:
+    """Long strips share more loads, but a last one that overlaps repeats work."""
+    if varies(length):
+        return longest if length >= longest else 1
+    return min(range(min(length, longest), 0, -1), key=lambda strip: round_up(length, strip) * (1 + 2 / strip))
 
 
 class Window(Generated):
@@ -50,15 +67,17 @@ class Window(Generated):
         *outer, length = windows.count
         *outer_taps, taps = windows.kernel
         channels, lines = self.shape[-1], math.prod(outer, start=self.shape[0])
-        width = next(each for each in (16, 8, 4) if each <= min(channels, max(4, job.settings.target.vector_width)))
-        if varies(length):
-            strip = 8 if length >= 8 else 1
+        target = job.settings.target
+        if target.kind == "cpu":
+            width = next(each for each in (16, 8, 4) if each <= min(channels, max(4, target.vector_width)))
+            strip, channel = _choose_strip(length, 8), sliding_variable
         else:
-            strip = min((each for each in STRIPS if each <= length), key=lambda s: round_up(length, s) * (1 + 2 / s))
+            width = largest_dividing(channels, (4, max(4, vector_width(job.group.root, job.settings))))
+            strip, channel = _choose_strip(length, 32 // width), vector_variable
 
         batch, *line = unflatten(variable("line", lines), (self.shape[0], *outer))
         row = unflatten(variable("row", math.prod(outer_taps)), outer_taps)
-        x, c = variable("x", length - strip + 1), sliding_variable("c", channels, width)
+        x, c = variable("x", length - strip + 1), channel("c", channels, width)
         *positions, first = windows.positions([*line, x], [*row, constant(0)])
         kernel.define("is_inside", "int line, int row", all_of(map(within, positions, source.shape[1:])))
         start = constant(identity(self.combine, self.dtype), self.dtype)
@@ -84,11 +103,13 @@ class Window(Generated):
         kernel.define_epilogue("int line, int x, int c", lambda _: index, [width])
 
         constants: dict[str, int | str] = {"LENGTH": length, "CHANNELS": channels, "STRIP": strip, "WIDTH": width}
-        constants |= {"WINDOW_ROWS": math.prod(outer_taps), "vector_t": kind}
+        constants |= {"WINDOW_ROWS": math.prod(outer_taps), "LINES": lines, "vector_t": kind}
+        threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
+        items = lines if target.kind == "cpu" else lines * ceil_div(length, strip) * (channels // width)
         launch = kernel.launch(
             "window.cl",
-            [lines],
-            [1],
+            [ceil_div(items, threads)],
+            [threads],
             constants,
             flops=self.size * math.prod(windows.kernel) * (1 + len(weights)),
             variant=f"window {strip}x{width}",

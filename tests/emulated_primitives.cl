@@ -8,9 +8,10 @@
 #define LANE (get_local_id(0) % 32)
 #define WARP_OF(exchange) (exchange + get_local_id(0) / 32 * 32)
 
-#define copy_async(to, from, inside) *(local uint4 *)(memory + (to)) = (inside) ? *(global const uint4 *)(from) : (uint4)0
+#define copy_async(to, from, inside, reused) *(local uint4 *)(memory + (to)) = (inside) ? *(global const uint4 *)(from) : (uint4)0
 #define commit_copies()
 #define wait_for_copies(pending)
+#define load_word(to, address) to = *(local uint *)(memory + (address))
 #define store_chunk(to, words) *(local uint4 *)(memory + (to)) = (words)
 
 APART void share(local uint (*exchange)[6], const uint *words, int count) {

@@ -144,3 +144,14 @@ def test_attention_with_a_mask(core, precision, queries, keys, depth):
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     expected = np.einsum("bhmn,bnhd->bhmd", weights / weights.sum(-1, keepdims=True), batch["v"])
     check(g, batch, expected, core, precision, "attention")
+
+
+@both_precisions
+@pytest.mark.parametrize(("channels", "stride"), [(12, 1), (16, 2)])
+def test_depthwise_convolution(precision, channels, stride):
+    x, w = normal(2, channels, 9, 13), normal(channels, 1, 3, 3)
+    g = headrace.Graph()
+    g.output("y", g.conv(g.input("x", ("batch", channels, 9, 13)), w, stride=stride, padding=1, groups=channels))
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::stride, ::stride]
+    check(g, x, np.einsum("nchwab,cab->nchw", windows, w[:, 0]), "portable", precision, "window")

@@ -1,6 +1,5 @@
 """The one place that decides how attention runs."""
 
-from ..contraction.operands import operand_type
 from ..language.sizes import varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
@@ -18,7 +17,7 @@ def choose_attention(node: Attention, settings: Settings) -> Tensor | None:
         return None
     if max(node.depth, node.width) > MAX_HEAD:
         return None
-    if settings.core in ("mma", "wgmma") and operand_type(q, k, settings) == operand_type(v, v, settings) == HALF:
+    if settings.core in ("mma", "wgmma"):
         return tensor_cores.prepare(node, settings)
     if settings.core == "vector":
         return vector.prepare(node)

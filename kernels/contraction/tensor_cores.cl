@@ -30,20 +30,20 @@ INLINE Corner corner_of(uint tile, uint batches, uint down, uint across) {
     return (Corner){batches == 1 ? 0 : tile / (down * across), (first + place % height) * TILE_M, place / height * TILE_N};
 }
 
-// Rows and columns past the edge repeat the last one, and are never stored.
+// Rows past the edge are zeros. Repeating the last row instead would have every group queue at one line of L2.
 #define FETCH(at, step) { \
     if ((step) < STEPS) { \
         const uint to = chunk_at(shared + (uint)(step) % STAGES * STAGE_BYTES, item / 8, item % 8); \
         const int k = (step) * STEP_K + item % 8 * CHUNK, wanted = K % STEP_K == 0 || k < K; \
         UNROLL for (int row = 0; row < TILE_M; row += ROWS_AT_ONCE) { \
-            const int m = min(at.m + row + (int)(item / 8), M - 1); \
-            copy_async(to + row * 128, A + address_a(at.batch, m, k), wanted & inside_a(at.batch, m, k)); \
+            const int m = at.m + row + (int)(item / 8); \
+            copy_async(to + row * 128, A + address_a(at.batch, m, k), wanted & m < M & inside_a(at.batch, m, k), REUSED_A); \
         } \
         UNROLL for (int plane = 0; plane < PLANES; plane++) UNROLL for (int row = 0; row < TILE_N; row += ROWS_AT_ONCE) { \
             if (TILE_N % ROWS_AT_ONCE && row + item / 8 >= TILE_N) continue; \
-            const int n = N % TILE_N ? min(at.n + column_of(row + item / 8), N - 1) : at.n + column_of(row + item / 8); \
+            const int n = at.n + column_of(row + item / 8); \
             copy_async(to + (TILE_M + plane * TILE_N + row) * 128, B + address_b(plane, at.batch, n, k), \
-                       wanted & inside_b(plane, at.batch, n, k)); \
+                       wanted & (N % TILE_N == 0 || n < N) & inside_b(plane, at.batch, n, k), REUSED_B); \
         } \
     } \
     commit_copies(); }

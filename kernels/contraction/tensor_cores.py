@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..builder import Job, Kernel
-from ..language.expression import variable, vector_variable
+from ..language.expression import variable, variables, vector_variable
 from ..language.functions import Function
 from ..language.sizes import ceil_div, estimate, smaller, static_factor, varies
 from ..language.tensor import Tensor
@@ -12,7 +12,7 @@ from ..language.views import concatenate, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..target import Settings
-from .operands import define_location, in_chunks, operand_type
+from .operands import define_location, in_chunks, locate, operand_type
 from .product import Product, Tiled
 from .tensor_tiles import Tile, choose_tile
 
@@ -76,6 +76,9 @@ class TensorProduct(Tiled):
         constants |= {"TILE_M": tile.m, "TILE_N": tile.n, "FRAGMENTS": tile.fragments, "THREADS": tile.threads}
         constants |= {"STAGES": stages, "AHEAD": ahead, "OVERLAP": tile.overlap, "PERSISTENT": tile.persistent}
         constants |= {"WIDTH": width, "RUN": 16 // width, "BAND": 8 if estimate(self.n) > 16 * tile.n else 1}
+        # Overlapping windows read A again and again, and every tile reads a small B.
+        overlapping = estimate(a.size) > 2 * estimate(locate(a, variables(a.shape)).base.size)
+        constants |= {"REUSED_A": tile.cached and overlapping, "REUSED_B": estimate(b.size) * dtype.itemsize <= 32768}
         wgmma = job.settings.core == "wgmma"
         launch = kernel.launch(
             "contraction/tensor_cores.cl",

@@ -17,6 +17,7 @@ class Tile:
     fragments: int = 1  # blocks of 64 rows for each four warps
     overlap: int = 0  # steps of wgmma that may still run when the next starts; each takes a stage
     persistent: bool = False  # as many groups as fit at once share the tiles
+    cached: bool = False
 
     @property
     def threads(self) -> int:
