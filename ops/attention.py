@@ -5,16 +5,17 @@ import math
 
 import onnx
 
+from ..kernels.attention.linear import LinearAttention
 from ..kernels.contraction.product import matmul
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import Expr, Index, checked
 from ..kernels.language.tensor import Tensor, compute, current_label, tensor
-from ..kernels.language.types import BOOL, INT32
-from ..kernels.language.views import broadcast, concatenate, iota, pad, permute, reshape
+from ..kernels.language.types import BOOL, FLOAT, INT32
+from ..kernels.language.views import broadcast, concatenate, full, iota, narrow, pad, permute, reshape
 from ..kernels.reduce import reduce, softmax
 from .activations import tanh
-from .registry import operator
+from .registry import choose, operator
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -122,6 +123,55 @@ def attention(
     return [join_heads(y) if is_packed else y, k, v, (raw, limited, scores, probabilities)[qk_matmul_output_mode]]
 
 
+UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
+
+
+@operator("LinearAttention")
+def linear_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past: Tensor | None = None,
+    decay: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+    outputs: int,
+) -> list[Tensor]:
+    if choose("update_rule", update_rule, UPDATE_RULES) != (decay is not None, beta is not None):
+        raise Invalid(f'the rule "{update_rule}" takes decay only if it is gated, and beta only if it is a delta rule')
+    (batch, steps, _), heads = query.shape, v_num_heads or kv_num_heads
+    q = for_each_head(split_heads(query.astype(FLOAT), q_num_heads), v_num_heads or q_num_heads)
+    k = for_each_head(split_heads(key.astype(FLOAT), kv_num_heads), heads)
+    v = split_heads(value.astype(FLOAT), heads)
+    readers, depth, size = q.shape[1] // heads, q.shape[3], v.shape[3]
+    initial = full((batch, heads, depth, size), 0, FLOAT) if past is None else past.astype(FLOAT)
+    found = q.shape[1], k.shape, v.shape[:3], initial.shape
+    if found != (heads * readers, (batch, heads, steps, depth), (batch, heads, steps), (batch, heads, depth, size)):
+        raise Invalid(f"queries {q.shape}, keys {k.shape}, values {v.shape} and state {initial.shape} do not agree")
+    kept = full(k.shape, 1, FLOAT) if decay is None else split_heads(f.exp(decay.astype(FLOAT)), heads)
+    rate = None if beta is None else _stretched(permute(beta.astype(FLOAT), (0, 2, 1)), v.shape[:3])
+
+    def by_head(x: Tensor) -> Tensor:
+        return reshape(x, (batch * heads, *x.shape[2:]))
+
+    q = permute(reshape(q, (batch, heads, readers, steps, depth)), (0, 1, 3, 2, 4))
+    q, k, v, kept = map(by_head, (q, k, v, _stretched(kept, k.shape)))
+    result = LinearAttention(q, k, v, kept, by_head(initial), None if rate is None else by_head(rate), outputs > 2)
+    readings = reshape(narrow(result, 1, 0, steps * readers), (batch, heads, steps, readers * size))
+    states = [reshape(narrow(result, 1, steps * readers, depth), initial.shape)]
+    if outputs > 2:
+        history = narrow(result, 1, steps * readers + depth, steps * depth)
+        states.append(permute(reshape(history, (batch, heads, steps, depth, size)), (0, 2, 1, 3, 4)))
+    y = join_heads(readings) * (scale or depth**-0.5)
+    return [y.astype(query.dtype), *(each.astype((query if past is None else past).dtype) for each in states)]
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None, interleaved: bool, turned: int) -> Tensor:
     """Turns pairs among the first `turned` elements of each head. The angles are rows of a table, or given in full."""
     batch, _, length, size = x.shape
@@ -151,7 +201,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, places: Tensor | None, interleav
 
 def _stretched(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if (result := broadcast(x, shape)).shape != shape:
-        raise Invalid(f"got positions or angles of shape {x.shape}, expected {shape}")
+        raise Invalid(f"an operand of shape {x.shape} does not broadcast to {shape}")
     return result
 
 

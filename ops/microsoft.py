@@ -9,13 +9,14 @@ from typing import Any
 from ..kernels.contraction.product import matmul
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid, Unsupported
-from ..kernels.language.tensor import Tensor, tensor
+from ..kernels.language.expression import Expr, Index, checked, within
+from ..kernels.language.tensor import Tensor, compute, current_label, tensor
 from ..kernels.language.types import INT32
-from ..kernels.language.views import concatenate, full, iota, move_axis, narrow, reshape
+from ..kernels.language.views import concatenate, full, iota, move_axis, narrow, pad, replace, reshape
 from ..kernels.reduce import softmax, total
 from . import registry
 from .activations import gelu, sigmoid
-from .attention import in_window, join_heads, per_batch, rotate, scaled_scores, split_heads, weigh
+from .attention import capped, in_window, join_heads, per_batch, rotate, scaled_scores, split_heads, weigh
 from .convolution import conv
 from .indexing import gather
 from .linear import gemm
@@ -231,6 +232,63 @@ def multi_head_attention(
     if past_key is not None and past_value is not None:
         k, v, past = concatenate([past_key, k], 2), concatenate([past_value, v], 2), past_key.shape[2]
     return [_attend(q, k, v, mask, score_bias, past, **attributes), k, v]
+
+
+@operator("GroupQueryAttention", host=["total_length"])
+def group_query_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    places: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0,
+) -> list[Tensor]:
+    if smooth_softmax == 1:
+        raise Unsupported("smooth_softmax is not supported")
+    if k is None or v is None:
+        q, k, v = _parts(split_heads(q, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
+    q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
+    (batch, _, length, _), (wanted,) = q.shape, total_length.sizes()
+    held = 0 if past_key is None else past_key.shape[2]
+    # A prompt starts at 0 even if it is padded. Later tokens follow on from each row's own length.
+    ends = reshape(last_positions, (batch,)).astype(INT32) + 1
+    message = f'node "{current_label.get()}": a sequence length does not fit the past keys'
+    counts = f.maximum(ends - length, 0)
+    starts = compute([batch], lambda index: checked(counts[index], held + 1, message))
+    if do_rotary and cos is not None and sin is not None:
+        places = reshape(starts, (batch, 1)) + iota(length) if places is None else places
+        q, k = (rotate(each, cos, sin, places, bool(rotary_interleaved), 2 * cos.shape[1]) for each in (q, k))
+
+    def extended(past: Tensor | None, new: Tensor) -> Tensor:
+        def body(index: Index) -> Expr:
+            at = index[2] - starts[index[0]]
+            fresh = f.where(within(at, length), new[replace(index, 2, at)], 0)
+            return fresh if past is None else f.where(at < 0, past[index], fresh)
+
+        return compute(replace(new.shape, 2, max(wanted, held)), body, new.dtype, (0, 1, 2, 3))
+
+    k, v = extended(past_key, k), extended(past_value, v)
+    keys = k.shape[2]
+    reach = local_window_size - 1 if local_window_size > 0 else -1
+    seen = functools.reduce(f.logical_and, in_window(length, keys, per_batch(starts), reach, 0))
+    scores = capped(scaled_scores(q, k, scale or None), softcap)
+    if score_bias is not None:
+        scores += pad(score_bias, (*score_bias.shape[:3], keys))
+    return [join_heads(weigh(softmax(f.where(seen, scores, -math.inf), [3]), v)), k, v]
 
 
 @operator("RotaryEmbedding")

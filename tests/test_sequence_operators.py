@@ -102,6 +102,12 @@ def microsoft(kind, *operands, **attributes):
     return Node(f"com.microsoft.{kind}", *operands, **attributes)
 
 
+def grouped(x, last_positions, total, past, **attributes):
+    angles = [weight(9, 8), weight(9, 8)] if "do_rotary" in attributes else []
+    operands = [np.tile(x, 2), -x, x * 2, past, -past, last_positions, Fixed(total, np.int32), *angles]
+    return microsoft("GroupQueryAttention", *operands, outputs=3, num_heads=4, kv_num_heads=2, **attributes)
+
+
 PROJECTION, MASK = [weight(32, 96, scale=0.2), weight(96)], np.int32([[1, 1, 1, 0, 0], [1] * 5])
 TABLES = [weight(9, 32), weight(7, 32), weight(2, 32), weight(32), weight(32)]
 
@@ -129,6 +135,9 @@ TABLES = [weight(9, 32), weight(7, 32), weight(2, 32), weight(32), weight(32)]
             num_heads=2,
             unidirectional=1,
         ),
+        grouped(TOKENS[:, :1], np.int32([3, 2]), 4, PAST, do_rotary=1),
+        grouped(TOKENS[:1], np.int32([7]), 8, PAST[:1], local_window_size=3, softcap=2.0),
+        grouped(TOKENS, np.int32([4, 4]), 5, PAST[:, :, :0], do_rotary=1, rotary_interleaved=1),
         microsoft("EmbedLayerNormalization", np.int32(PLACES), MASK, *TABLES, MASK, outputs=3),
         microsoft("SkipLayerNormalization", TOKENS, normal(2, 5, 32), weight(32), weight(32), weight(32)),
         microsoft("SkipSimplifiedLayerNormalization", TOKENS, normal(2, 5, 32), weight(32)),
