@@ -11,7 +11,7 @@ from ..kernels.language.formula import Formula
 from ..kernels.language.functions import Function
 from ..kernels.language.tensor import Constant, Map, Tensor
 from ..kernels.language.types import FLOAT, register_type
-from ..kernels.language.views import Reshape, View, concatenate, narrow, permute, reshape
+from ..kernels.language.views import Reshape, View, broadcast, concatenate, narrow, permute, reshape
 from ..kernels.reduce import Reduce
 from ..kernels.target import Settings
 
@@ -19,7 +19,12 @@ MAX_SCORE_STEPS = 24  # elementwise steps between the first product and the soft
 
 
 def fuse_attention(node: Tensor, settings: Settings) -> Tensor:
-    if not isinstance(node, Product) or (found := _softmax_input(node.operands[0])) is None:
+    if not isinstance(node, Product):
+        return node
+    if zeroed := _zeroed_rows(node.operands[0]):
+        unguarded = node.with_operands([zeroed[1], node.operands[1]])
+        return node if (inner := fuse_attention(unguarded, settings)) is unguarded else f.where(zeroed[0], 0, inner)
+    if (found := _softmax_input(node.operands[0])) is None:
         return node
     scores, zero_if_empty = reshape(found[0], node.operands[0].shape), found[1]
     path = _path_to_product(scores, scores, MAX_SCORE_STEPS)
@@ -53,6 +58,16 @@ def _applied(function: Function, x: Tensor) -> Sequence[Tensor]:
 
 def _over_rows(combine: Function, x: Tensor, of: Tensor) -> bool:
     return isinstance(x, Reduce) and (x.combine, x.operands[0], x.axes) == (combine, of, (of.rank - 1,))
+
+
+def _zeroed_rows(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Which whole rows of x are set to 0, as for queries that see no key, and x without that."""
+    inner = x.operands[0] if isinstance(x, Reshape) else x
+    match _applied(f.where, inner):
+        case (test, zero, kept) if _scalar(zero) == 0 and test.shape[-1:] == (1,) and kept.shape == inner.shape:
+            if inner.shape[-1] == x.shape[-1]:
+                return reshape(broadcast(test, (*inner.shape[:-1], 1)), (*x.shape[:-1], 1)), reshape(kept, x.shape)
+    return None
 
 
 def _softmax_input(x: Tensor) -> tuple[Tensor, bool] | None:
