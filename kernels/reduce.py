@@ -14,7 +14,7 @@ from .builder import Generated, Job, Kernel
 from .language import functions
 from .language.expression import ZERO, Expr, Index, constant, symbol, vector_variable
 from .language.functions import Function
-from .language.sizes import ceil_div, estimate, largest_dividing, same, static_factor, varies
+from .language.sizes import ceil_div, estimate, largest_dividing, rough, same, static_factor, varies
 from .language.tensor import Tensor, settle
 from .language.types import BOOL, DType, c_type, is_float, register_type
 from .language.views import reshape
@@ -109,9 +109,7 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
         lanes = min(threads if trips > 512 else 32, threads, 1 << (trips // 3).bit_length() - (trips >= 3))
     else:
         lanes = 1
-        while (
-            trips >= 32 * lanes and lanes < threads and estimate(rows) * lanes < 1024 * row_width * target.compute_units
-        ):
+        while trips >= 32 * lanes and lanes < threads and rough(rows) * lanes < 1024 * row_width * target.compute_units:
             lanes *= 4
         lanes = min(lanes, threads)
     return Split(row_width, column_width, lanes, threads // lanes, 1)

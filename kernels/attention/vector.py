@@ -3,7 +3,7 @@
 from ..builder import Job, Kernel
 from ..contraction.vector import native_width
 from ..language.expression import variable, vector_variable
-from ..language.sizes import ceil_div, estimate, largest_dividing, round_up
+from ..language.sizes import ceil_div, estimate, largest_dividing, rough, round_up
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, c_type
 from ..launch import Launch
@@ -38,11 +38,11 @@ class VectorAttention(Attention):
         panel = 4 if width == 16 else 2  # vectors, for 32 registers or 16
         value_vectors = ceil_div(self.width, width)
         keys = min(256, round_up(BLOCK_FLOATS // (self.depth + self.width), panel * width))
-        rows = 1 if estimate(self.m) == 1 else ROWS
+        rows = 1 if self.m == 1 else ROWS
         max_rows = round_up(keys, rows)
         # Each block of queries transposes the keys anew, so a head is cut up only to fit or to feed idle cores.
         down = ceil_div(self.m, max_rows)
-        if estimate(self.batch) < target.compute_units and self.m > 4 * rows:
+        if rough(self.batch) < target.compute_units and self.m > 4 * rows:
             down = round_up(down, min(4, ceil_div(target.compute_units, estimate(self.batch))))
         constants: dict[str, int | str] = {"M": self.m, "LENGTH": self.length, "DOWN": down}
         constants |= {"DEPTH": self.depth, "VALUE_DEPTH": self.width, "ZERO_IF_EMPTY": self.zero_if_empty}

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..builder import Job, Kernel
 from ..language.expression import Expr, variable, vector_variable
-from ..language.sizes import Size, ceil_div, estimate, like, round_up, same, static_factor, varies
+from ..language.sizes import ceil_div, derive, estimate, rough, round_up, same, static_factor, varies
 from ..language.tensor import Packed, Tensor
 from ..language.types import FLOAT, HALF, INT32, DType
 from ..launch import Array, Launch
@@ -124,6 +124,16 @@ def _blocks(
     return min(((d, a) for d in choices(tiles, limits[0]) for a in choices(panels, limits[1])), key=cycles)
 
 
+def _divide(
+    axis: int, rows: int, batch: int, m: int, n: int, limits: tuple[int, int], cores: int, layout: Layout
+) -> int:
+    """The number of blocks down, or across. `m` may be up to twice the true `rows`, which would halve every block."""
+    down, across = _blocks(batch, ceil_div(m, layout.tile.rows), ceil_div(n, layout.panel), limits, cores, layout)
+    if m != rows and down > 4 * cores:
+        down = round_up(ceil_div(rows, layout.tile.rows * limits[0]), cores)
+    return (down, across)[axis]
+
+
 class VectorProduct(Tiled):
     def __init__(self, product: Product, a: Tensor, b: Tensor, layout: Layout) -> None:
         super().__init__(product, a, b)
@@ -155,7 +165,9 @@ class VectorProduct(Tiled):
         one_slice = same(self.k, layout.slice_depth)
         max_tiles = (STREAMED_ROWS if streams else BLOCK_ROWS) // tile.rows
         max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
-        down, across = self._divide((max_tiles, max_panels), job.settings.target.compute_units)
+        # Where a size varies these are arguments, so nothing is traced or built again.
+        given = self.m, *map(rough, self.shape), (max_tiles, max_panels), job.settings.target.compute_units, layout
+        down, across = (derive(_divide, axis, *given) for axis in (0, 1))
         constants: dict[str, int | str] = {"M": self.m, "N": self.n, "K": self.k, "DOWN": down, "ACROSS": across}
         constants |= {"ROWS": tile.rows, "VECTORS": tile.vectors, "SLICE": layout.slice_depth, "ONE_SLICE": one_slice}
         constants |= {"MAX_TILES": max_tiles, "MAX_PANELS": 1 if one_slice else max_panels, "RUN": run}
@@ -175,7 +187,7 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and b.dtype == HALF,
             paired=layout.paired,
-            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if estimate(self.m) > 64 else 3,
+            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 3,
         )
         return [launch]
 
@@ -193,17 +205,3 @@ class VectorProduct(Tiled):
             value = kernel.element(a, (batch, m, start + k))
             kernel.define(name, "int batch, int m, int run, int k", value, lanes)
         return run, width
-
-    def _divide(self, limits: tuple[int, int], cores: int) -> tuple[int, int]:
-        """The numbers of blocks down and across. Where a size varies they are arguments, so nothing is rebuilt."""
-        steps = (self.layout.tile.rows, self.layout.panel)
-        guess = [ceil_div(estimate(size), step) for size, step in zip((self.m, self.n), steps, strict=True)]
-        chosen = _blocks(estimate(self.batch), *guess, limits, cores, self.layout)
-        source = next((size for size in self.shape if isinstance(size, Size)), None)
-        if source is None:
-            return chosen
-        down, across = chosen
-        if chosen[0] > 4 * cores:  # the estimate may be twice the truth, which would halve every block
-            down = round_up(ceil_div(self.m, steps[0] * limits[0]), cores)
-            return down, like(across, source)
-        return like(down, source), like(across, source)

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from . import functions
 from .functions import Function, Operand
+from .memo import remembered
 from .sizes import Size, exact_quotient, same, static_factor, surely_nonnegative
 from .types import BOOL, INT32, DType, is_float, register_type
 
@@ -68,14 +69,7 @@ class Expr(Operand):
     def apply(cls, function: Function, operands: Sequence[Any]) -> Expr:
         dtype = function.number_type(operands)
         args = tuple(each if isinstance(each, Expr) else constant(each, dtype) for each in operands)
-        simpler = _simplify_index(function, *args) if dtype == INT32 and len(args) == 2 else None
-        if simpler is None:
-            simpler = _simplify_logic(function, args)
-        if simpler is None:
-            return Expr(
-                "call", register_type(args[-1].dtype if function.result is None else function.result), args, function
-            )
-        return simpler
+        return _call(function, args, dtype == INT32)
 
     def walk(self) -> Iterator[Expr]:
         """This expression and every distinct part of it."""
@@ -90,6 +84,15 @@ class Expr(Operand):
 Index = tuple[Expr, ...]
 
 
+@remembered
+def _call(function: Function, args: tuple[Expr, ...], on_indices: bool) -> Expr:
+    simpler = _simplify_index(function, *args) if on_indices and len(args) == 2 else None
+    if simpler is None:
+        simpler = _simplify_logic(function, args)
+    dtype = register_type(args[-1].dtype if function.result is None else function.result)
+    return Expr("call", dtype, args, function) if simpler is None else simpler
+
+
 def constant(value: Any, dtype: DType = INT32) -> Expr:
     dtype = register_type(dtype)
     if not isinstance(value, Size):
@@ -101,6 +104,7 @@ def as_index(value: Expr | int) -> Expr:
     return value.astype(INT32) if isinstance(value, Expr) else constant(value)
 
 
+@remembered
 def variable(name: str, size: int) -> Expr:
     """An int of the kernel's, which is at least 0 and below `size`."""
     return ZERO if same(size, 1) else Expr("variable", INT32, (), (name, size))
@@ -110,6 +114,7 @@ def variables(shape: Sequence[int], prefix: str = "i") -> Index:
     return tuple(variable(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
 
 
+@remembered
 def vector_variable(name: str, size: int, width: int) -> Expr:
     """`width` consecutive indices below `size`. The kernel's int is the first, and a multiple of `width`."""
     if width == 1:
@@ -145,6 +150,11 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def flatten(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return _flatten(tuple(index), tuple(shape))
+
+
+@remembered
+def _flatten(index: Index, shape: tuple[int, ...]) -> Expr:
     strides = [*itertools.accumulate(reversed(shape), lambda a, b: a * b, initial=1)][-2::-1]
     return linear(zip(index, strides, strict=True))
 
@@ -168,6 +178,11 @@ def terms_of(x: Expr) -> tuple[dict[Expr, int], int]:
 
 def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
     """The sum of each part times its coefficient, plus `offset`."""
+    return _linear(tuple(parts), offset)
+
+
+@remembered
+def _linear(parts: tuple[tuple[Expr, int], ...], offset: int) -> Expr:
     terms: dict[Expr, int] = {}
     for part, factor in parts:
         inner, inner_offset = terms_of(part)
@@ -193,6 +208,7 @@ def _term_order(term: Expr) -> tuple[Any, ...]:
     return term.rank, term.kind
 
 
+@remembered
 def divide(x: Expr, divisor: int) -> tuple[Expr, Expr]:
     """x // divisor and x % divisor, for a positive divisor."""
     if same(divisor, 1):

@@ -14,10 +14,12 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
+
+T = TypeVar("T")
 
 # A polynomial: each product of unknowns, as their sorted numbers, with its coefficient.
 Terms = dict[tuple[int, ...], int]
@@ -28,7 +30,9 @@ class Tape:
 
     def __init__(self, inputs: Sequence[int]) -> None:
         self._values = list(inputs)
-        self._derived: dict[tuple[Callable[[int, int], int], int, int], int] = {}
+        self._derived: dict[tuple[Any, ...], int] = {}  # by the function and its arguments
+        self._decisions: dict[tuple[Any, ...], Any] = {}
+        self.results: dict[tuple[Any, ...], Any] = {}  # of arithmetic, which every layer repeats
         self._sizes: dict[frozenset[tuple[tuple[int, ...], int]], Size] = {}
         self._answers: dict[tuple[Callable[[int, int], bool], Size], bool] = {}
         self.inputs = [self.size({(number,): 1}) for number in range(len(inputs))]
@@ -42,12 +46,17 @@ class Tape:
             self._sizes[key] = Size(self, terms, _total(terms, self._values))
         return self._sizes[key]
 
-    def derive(self, function: Callable[[int, int], int], a: int, b: int) -> int:
+    def derive(self, function: Callable[..., int], *arguments: Any) -> int:
         """A new unknown, for a result that is no polynomial."""
-        if (function, a, b) not in self._derived:
-            self._values.append(function(hint(a), hint(b)))
-            self._derived[function, a, b] = self.size({(len(self._values) - 1,): 1})
-        return self._derived[function, a, b]
+        if (key := (function, *arguments)) not in self._derived:
+            self._values.append(function(*map(hint, arguments)))
+            self._derived[key] = self.size({(len(self._values) - 1,): 1})
+        return self._derived[key]
+
+    def decide(self, function: Callable[..., T], *arguments: Any) -> T:
+        if (key := (function, *arguments)) not in self._decisions:
+            self._decisions[key] = function(*map(hint, arguments))
+        return cast(T, self._decisions[key])
 
     def ask(self, relation: Callable[[int, int], bool], difference: Size) -> bool:
         return self._answers.setdefault((relation, difference), relation(difference.value, 0))
@@ -60,11 +69,13 @@ class Tape:
             return _total(size.terms, values) if isinstance(size, Size) else size
 
         try:
-            for function, a, b in self._derived:
-                values.append(function(evaluate(a), evaluate(b)))
-        except ZeroDivisionError:
+            for function, *arguments in self._derived:
+                values.append(function(*map(evaluate, arguments)))
+        except (ArithmeticError, ValueError):  # at sizes that the trace had ruled out before it came to this
             return None
-        holds = all(relation(evaluate(size), 0) == answer for (relation, size), answer in self._answers.items())
+        if any(relation(evaluate(size), 0) != answer for (relation, size), answer in self._answers.items()):
+            return None
+        holds = all(function(*map(evaluate, rest)) == choice for (function, *rest), choice in self._decisions.items())
         return evaluate if holds else None
 
 
@@ -93,8 +104,11 @@ def _arithmetic(symbolic: Callable[[Tape, int, int], Any], plain: Callable[[Any,
     """A method and its reflection. Floats get the plain value."""
 
     def apply(size: Size, a: Any, b: Any, other: Any) -> Any:
-        if isinstance(other, Size | int | np.integer):
-            return symbolic(size.tape, a, b)
+        if isinstance(other, _INTEGERS):
+            results = size.tape.results
+            if (result := results.get(key := (symbolic, a, b))) is None:
+                result = results[key] = symbolic(size.tape, a, b)
+            return result
         return plain(float(a), float(b)) if isinstance(other, float | np.floating) else NotImplemented
 
     return lambda self, other: apply(self, self, other, other), lambda self, other: apply(self, other, self, other)
@@ -169,8 +183,11 @@ class Size(_Integer):
         return str(int(self))
 
 
+_INTEGERS = (int, Size, np.integer)
+
+
 def varies(*sizes: int) -> bool:
-    return any(isinstance(size, Size) for size in sizes)
+    return Size in map(type, sizes)
 
 
 def same(a: int, b: int) -> bool:
@@ -184,28 +201,61 @@ def hint(size: int) -> int:
 
 
 def estimate(size: int) -> int:
-    """A fixed number near `size`, for choosing among kernels. The trace holds within that power of two."""
-    if not isinstance(size, Size) or size < 1:
-        return hint(size)
-    top = 1 << (size.value - 1).bit_length()
-    assert top // 2 < size <= top  # the tape records both answers
-    return top
+    """A fixed number near `size`, for choosing among kernels. The trace holds within that power of two.
+
+    Each other power costs a new trace, so prefer `rough` for a batch size or length.
+    """
+    return size.tape.decide(_power_above, size) if isinstance(size, Size) else size
+
+
+def decide(function: Callable[..., T], *arguments: Hashable) -> T:
+    """`function` of the arguments' plain values. The trace holds wherever it gives the same result.
+
+    So a choice among kernels costs a new trace only where it changes. `function` must not be a new object each time.
+    """
+    tape = _tape_of(arguments)
+    return tape.decide(function, *arguments) if tape else function(*arguments)
+
+
+def derive(function: Callable[..., int], *arguments: Hashable) -> int:
+    """Like `decide`, for a number that kernels can take as an argument. The trace holds whatever it is."""
+    tape = _tape_of(arguments)
+    return tape.derive(function, *arguments) if tape else function(*arguments)
+
+
+def _tape_of(arguments: Iterable[Hashable]) -> Tape | None:
+    return next((each.tape for each in arguments if isinstance(each, Size)), None)
+
+
+def rough(size: int) -> int:
+    """`estimate`, but still a Size: the trace depends only on what is then asked or decided of it."""
+    return derive(_power_above, size) if isinstance(size, Size) else size
+
+
+def _power_above(size: int) -> int:
+    return 1 << (size - 1).bit_length() if size > 0 else size
 
 
 def static_factor(size: int) -> int:
     """The largest number that divides `size` in every batch."""
-    return math.gcd(*_terms(size).values())
+    return math.gcd(*size.terms.values()) if isinstance(size, Size) else abs(int(size))
 
 
 def surely_nonnegative(size: int) -> bool:
     """True only where the formula shows it, so that kernels are not specialised by coincidence."""
-    return all(factor >= 0 for factor in _terms(size).values()) and size >= 0
+    return (not isinstance(size, Size) or min(size.terms.values()) >= 0) and size >= 0
 
 
 def exact_quotient(a: int, b: int) -> int | None:
     """a / b, if b divides a in every batch."""
     if not isinstance(a, Size):
         return 0 if a == 0 else None if isinstance(b, Size) or a % b else a // b
+    if (key := (exact_quotient, a, b)) not in a.tape.results:
+        a.tape.results[key] = _long_division(a, b)
+    return cast(int | None, a.tape.results[key])
+
+
+def _long_division(a: Size, b: int) -> int | None:
     divisor, rest = _terms(b), a.terms
     quotient: Terms = {}
     lead = max(divisor, key=_degree)
@@ -248,10 +298,4 @@ def largest_dividing(size: int, choices: Iterable[int]) -> int:
 
 def smaller(a: int, b: int) -> int:
     """`min`, without tying the trace to which one it is."""
-    return (
-        a.tape.derive(min, a, b)
-        if isinstance(a, Size)
-        else b.tape.derive(min, a, b)
-        if isinstance(b, Size)
-        else min(a, b)
-    )
+    return derive(min, a, b)

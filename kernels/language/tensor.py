@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,6 +30,25 @@ SMALL = 64  # constants of up to this many elements are folded at once, for shap
 current_label: ContextVar[str] = ContextVar("current_label", default="")
 
 
+class Key:
+    """Equal keys are one object, so comparing two takes no time, however deep the graphs that they name."""
+
+    __slots__ = ("__weakref__", "_hash", "_parts")
+    _all: ClassVar[WeakValueDictionary[tuple[Hashable, ...], Key]] = WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __init__(self, parts: tuple[Hashable, ...]) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @classmethod
+    def of(cls, *parts: Hashable) -> Key:
+        with cls._lock:
+            return cls._all.setdefault(parts, cls(parts))
+
+
 class Tensor(Operand):
     """A node of the graph. It never changes once made.
 
@@ -40,6 +60,7 @@ class Tensor(Operand):
     inline: ClassVar[bool] = False  # whether `element` can compute it inside another kernel
     foldable: ClassVar[bool] = False  # whether `fold` can compute it on the host
     keeps_rounding = True  # whether half precision suits the result of its kernel; statistics say no
+    _key: Key | None = None
 
     def __init__(
         self, shape: Iterable[int], dtype: DType, operands: Iterable[Tensor] = (), order: Iterable[int] | None = None
@@ -87,13 +108,17 @@ class Tensor(Operand):
         if all(new is old for new, old in zip(operands, self.operands, strict=True)):
             return self
         twin = copy.copy(self)
-        twin.operands = tuple(operands)
+        twin.operands, twin._key = tuple(operands), None
         return twin
 
-    @cached_property
-    def key(self) -> tuple[Any, ...]:
+    @property
+    def key(self) -> Key:
         """Names a known tensor's value, across traces."""
-        return type(self), self.shape, self.dtype, self.parameters(), tuple(each.key for each in self.operands)
+        if self._key is None:
+            for node in in_order([self], lambda node: node._key is None):
+                own = type(node), node.shape, node.dtype, node.parameters()
+                node._key = node._key or Key.of(*own, *(each._key for each in node.operands))
+        return cast(Key, self._key)
 
     def array(self) -> Array:
         """The value of a tensor that is `on_host`. Integers may be Size objects."""
@@ -160,13 +185,17 @@ class Constant(Tensor):
         self.value = array if self.varying else array.astype(dtype, copy=False)
         super().__init__(array.shape, dtype)
         self.known = not self.varying
+        self._identity = object()  # not the constant itself, which the table of keys would keep alive
 
     def parameters(self) -> Hashable:
         if self.varying:
             return tuple(self.value.flat)
-        return self.value.tobytes() if self.size <= SMALL else self
+        return self.value.tobytes() if self.size <= SMALL else self._identity
 
     def fold(self, *arrays: Array) -> Array:
+        return self.value
+
+    def array(self) -> Array:
         return self.value
 
     def element(self, index: Index, fetch: Fetch, guard: Expr) -> Expr:

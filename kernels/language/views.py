@@ -12,8 +12,22 @@ from .errors import Invalid
 from .expression import FALSE, TRUE, Expr, Index, all_of, as_index, constant, flatten, unflatten, variables, within
 from .formula import Fetch, Formula
 from .functions import where
+from .memo import remembered
 from .sizes import hint, same, varies
-from .tensor import Compute, Copy, Shape, Tensor, broadcast_index, broadcast_shapes, compute, holds_size, settle, tensor
+from .tensor import (
+    SMALL,
+    Compute,
+    Constant,
+    Copy,
+    Shape,
+    Tensor,
+    broadcast_index,
+    broadcast_shapes,
+    compute,
+    holds_size,
+    settle,
+    tensor,
+)
 
 T = TypeVar("T")
 
@@ -80,11 +94,11 @@ class Reshape(Rearranged):
     def __init__(self, operand: Tensor, shape: Shape) -> None:
         old = operand.shape
         super().__init__(
-            operand, shape, lambda index: _reindex(index, shape, old), None, _reshaped_order(operand, shape)
+            operand, shape, lambda index: _reindex(tuple(index), shape, old), None, _reshaped_order(operand, shape)
         )
 
     def forward(self, index: Index) -> Index:
-        return _reindex(index, self.operands[0].shape, self.shape)
+        return _reindex(tuple(index), self.operands[0].shape, self.shape)
 
     def parameters(self) -> Hashable:
         return None
@@ -93,6 +107,7 @@ class Reshape(Rearranged):
         return arrays[0].reshape(tuple(map(int, self.shape)))
 
 
+@remembered
 def _reindex(index: Index, old: Shape, new: Shape) -> Index:
     """The index in shape `new` with the same position in C order. Axes that both shapes end or start with pass."""
     shared = min(len(old), len(new))
@@ -269,7 +284,13 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) > MAX_JOINED:
         runs = [concatenate(parts[start : start + MAX_JOINED], axis) for start in range(0, len(parts), MAX_JOINED)]
         return concatenate([run if run.on_host else Copy(run, run.order) for run in runs], axis)
+    if len(parts) > 1 and first.rank == 1 and first.dtype.kind == "i" and sum(map(_constant_size, parts)) <= SMALL:
+        return Constant(np.concatenate([part.array() for part in parts]), first.dtype)  # a shape, most often
     return parts[0] if len(parts) == 1 else settle(Concatenation(parts, axis))
+
+
+def _constant_size(x: Tensor) -> float:
+    return x.size if isinstance(x, Constant) else math.inf
 
 
 def resolve(x: Tensor, index: Index) -> tuple[Tensor, Index, Expr]:

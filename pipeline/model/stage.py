@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from ..kernels.language.memo import remembering
 from ..kernels.language.sizes import Tape
 from ..kernels.language.tensor import Tensor
 from ..kernels.language.types import DType
@@ -80,6 +81,7 @@ class Trace:
         )
 
 
+@remembering()
 def trace_stage(request: Request, settings: Settings, types: Mapping[str, DType] | None) -> Trace:
     """`types` are those of the model's outputs, if this is the main graph."""
     body, tape = request.section.body, Tape(request.sizes)
