@@ -19,7 +19,7 @@ LARGE_TABLE = 2**16  # elements; smaller constants, such as biases, stay float32
 
 @dataclass(frozen=True)
 class Traits:
-    rounded: bool = False  # it follows from a product, so it has half precision's error already
+    rounded: bool = False  # it follows from a product or a large table, so it has half precision's error already
     huge: bool = False  # a constant beyond half precision's range flows into it, as into a mask
     counted: bool = False  # it follows from integers alone, which half precision holds only up to 2048
 
@@ -50,7 +50,8 @@ def _derive(x: Tensor) -> Traits:
         return Traits(rounded=x.keeps_rounding and not counted, counted=counted)
     huge = any(_traits[operand].huge for operand in floats) and not (isinstance(x, Map) and x.function is exp)
     huge |= isinstance(x, View) and abs(x.fill or 0) > HALF_MAX
-    return Traits(any(each.rounded for each in sources), huge, counted)
+    from_table = isinstance(x, Compute) and any(each.known and each.size >= LARGE_TABLE for each in floats)
+    return Traits(from_table or any(each.rounded for each in sources), huge, counted)
 
 
 def _in_range(x: Tensor) -> bool:
