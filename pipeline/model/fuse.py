@@ -164,6 +164,12 @@ def _anchor(node: Generated, use: Use, rows: dict[Group, Rows]) -> bool:
     return True
 
 
+def _is_unstretched(operand: Tensor, node: Tensor) -> bool:
+    """A fixed 1 counts as stretched to a size that varies, even while that is 1, so that one trace serves both."""
+    sizes = zip(operand.shape, node.shape, strict=True)
+    return operand.rank == node.rank and all(same(own, 1) == same(size, 1) and own == size for own, size in sizes)
+
+
 def _operand_uses(node: Tensor, use: Use, rows: dict[Group, Rows]) -> Iterator[tuple[Tensor, Use]]:
     unfollowed = replace(use, index=None, whole=False, once=False)
     for operand in node.operands:
@@ -181,7 +187,7 @@ def _operand_uses(node: Tensor, use: Use, rows: dict[Group, Rows]) -> Iterator[t
             yield operand, replace(use, index=index, site=site)
         elif isinstance(node, View):
             yield operand, replace(unfollowed, index=node.locate(use.index)[0] if node.fill is None else None)
-        elif operand.shape == node.shape:
+        elif _is_unstretched(operand, node):
             yield operand, use
         else:
             assert isinstance(node, Map)
