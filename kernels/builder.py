@@ -63,7 +63,7 @@ class Shared:
     settings: Settings
     blocks: dict[Tensor, Block]
     status: Block = field(default_factory=lambda: Block("status", "status", 8))
-    checks: list[str] = field(default_factory=list)
+    checks: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Kernel:
         self.settings, self.group, self._shared = job.settings, job.group, job.shared
         self._pointers: dict[Block | Weight, tuple[str, str]] = {}  # each one's name and C type
         self._writes: set[Block] = set()
-        self._sizes: dict[Size, str] = {}
+        self._sizes: dict[int, str] = {}
         self._libraries: dict[tuple[str, DType, int], None] = {}
         self._functions: list[str] = []
 
@@ -120,10 +120,10 @@ class Kernel:
     def status(self) -> str:
         return self.attach(self._shared.status, np.dtype(np.int32), writes=True)
 
-    def check_number(self, message: str) -> int:
-        if message not in self._shared.checks:
-            self._shared.checks.append(message)
-        return self._shared.checks.index(message) + 1
+    def check_number(self, message: str) -> str:
+        """An argument, so that layers which differ only in their names share a program."""
+        number = self._shared.checks.setdefault(message, len(self._shared.checks) + 1)
+        return self._sizes.setdefault(number, f"size{len(self._sizes)}")
 
     def include(self, library: str, dtype: DType, width: int) -> None:
         self._require(dtype)

@@ -32,6 +32,7 @@ from .tensor import (
 T = TypeVar("T")
 
 MAX_JOINED = 24  # operands of one concatenation: a kernel's arguments are limited
+MAX_NESTED = 24  # views of views; a longer chain is stored on the way, which bounds its index arithmetic
 
 
 class View(Tensor):
@@ -48,6 +49,9 @@ class View(Tensor):
         order: Sequence[int] | None = None,
     ) -> None:
         self._locate, self.fill = locate, fill
+        self.depth: int = operand.depth + 1 if isinstance(operand, View) and not operand.known else 1
+        if self.depth > MAX_NESTED:
+            self.depth, operand = 1, Copy(operand, operand.order)
         keeps_order = order is None and len(shape) == operand.rank
         super().__init__(shape, operand.dtype, [operand], operand.order if keeps_order else order)
 
