@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
 
-from .types import BOOL, HALF, DType, is_float, register_type
+from .types import BFLOAT, BOOL, HALF, NARROW_INTEGERS, DType, is_float, is_minifloat, minifloat_layout, register_type
 
 T = TypeVar("T", bound="Operand")
 
@@ -179,16 +179,33 @@ log_add_exp = Function(
 
 @cache
 def conversion(source: DType, target: DType) -> Function:
-    """The function that casts from one type to another, as C does."""
+    """The function that casts from one type to another: floats round to the nearest even, and integers wrap."""
 
     def fold(x: Any) -> Any:
-        return x if x.dtype == object and target.kind == "i" else x.astype(target)
+        if x.dtype == object:
+            return x if target.kind == "i" else x.astype(target)
+        return x.astype(register_type(source), copy=False).astype(target, copy=False)
 
     if target == BOOL:
         return Function("convert", "{0} != ({A})0", fold, result=target, on_sizes=True)
     if source == BOOL:
         return Function("convert", "convert_{T}({0} & 1)", fold, result=target)
-    if target == HALF:
-        return Function("convert", "round_to_half({0})", fold, result=target, vectors=False, library="rounding")
-    code = "{0}" if register_type(source) == register_type(target) else "convert_{T}({0})"
-    return Function("convert", code, fold, result=target, on_sizes=target.kind == "i" and target.itemsize >= 4)
+    code, library = "{0}" if register_type(source) == register_type(target) else "convert_{T}({0})", None
+    if is_float(source) and not is_float(target) and target.itemsize < 4:
+        code = "convert_{T}(convert_int{n}({0}))"  # out of range, some devices would saturate and others wrap
+    if target in (HALF, BFLOAT):
+        code, library = f"round_to_{target.name}_{{T}}({code})", "rounding"
+    elif is_minifloat(target):
+        layout = minifloat_layout(target)
+        code, library = f"decode_minifloat{{n}}(encode_minifloat{{n}}({code}, {layout}), {layout})", "minifloat"
+    elif bits := NARROW_INTEGERS.get(target):
+        sign = 0 if target.name.startswith("u") else 1 << bits - 1
+        code = f"(({code} & ({{T}}){(1 << bits) - 1}) ^ ({{T}}){sign}) - ({{T}}){sign}"
+    on_sizes = target.kind == "i" and target.itemsize >= 4
+    return Function("convert", code, fold, result=target, library=library, on_sizes=on_sizes)
+
+
+@cache
+def reinterpretation(target: DType) -> Function:
+    """The function that takes a register's bits as another register type of the same size."""
+    return Function("reinterpret", "as_{T}({0})", lambda x: x.view(target), result=target)

@@ -14,6 +14,12 @@ HALF: DType = np.dtype(np.float16)
 FLOAT: DType = np.dtype(np.float32)
 DOUBLE: DType = np.dtype(np.float64)
 
+BFLOAT: DType = np.dtype(ml_dtypes.bfloat16)
+POWER_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+
+# Integers of fewer than 8 bits, by their width. Each has a byte to itself, as in NumPy.
+NARROW_INTEGERS = {np.dtype(getattr(ml_dtypes, f"{u}int{bits}")): bits for u in ("", "u") for bits in (2, 4)}
+
 HALF_MAX = 65504.0
 
 _C_NAMES = {
@@ -35,6 +41,22 @@ _FLOATS = {np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if "
 
 def is_float(dtype: DType) -> bool:
     return dtype in _FLOATS
+
+
+def is_minifloat(dtype: DType) -> bool:
+    """Whether it has a sign, an exponent and a mantissa within one byte."""
+    return is_float(dtype) and dtype.itemsize == 1 and dtype != POWER_OF_TWO
+
+
+def float_limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def minifloat_layout(dtype: DType) -> str:
+    """The arguments that describe a type to library/minifloat.cl."""
+    limits = float_limits(dtype)
+    codes = np.array([limits.max, np.inf, np.nan], np.float32).astype(dtype).view(np.uint8)
+    return ", ".join(map(str, (limits.nmant, limits.minexp, 1 << limits.bits - 1, *codes)))
 
 
 def register_type(dtype: DType) -> DType:
