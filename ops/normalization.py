@@ -7,7 +7,7 @@ from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.tensor import Copy, Tensor
 from ..kernels.language.types import register_type
-from ..kernels.language.views import narrow, pad, replace, reshape
+from ..kernels.language.views import Reshape, broadcast, narrow, pad, replace, reshape
 from ..kernels.reduce import mean, total
 from .arithmetic import power
 from .convolution import per_channel
@@ -23,11 +23,6 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     average = mean(wide := widened(x), axes)
     centred = wide - average
     return centred, average, mean(centred * centred, axes)
-
-
-def standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    centred, _, variance = moments(x, axes)
-    return centred * (1 / f.sqrt(variance + epsilon))
 
 
 def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
@@ -86,22 +81,52 @@ def rms_normalization(x: Tensor, gain: Tensor, *, axis: int = -1, epsilon: float
     return (wide * scale * gain.astype(wide.dtype)).astype(gain.dtype)
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    return x.rank > 2 and x.order[-1] == 1
+
+
+def _by_groups(x: Tensor, groups: int, gain: Tensor, shift: Tensor, epsilon: float) -> Tensor:
+    """Normalises each group of channels. There is a gain and a shift for each group, or for each channel."""
+    batch, channels, *spatial = x.shape
+    if groups < 1 or channels % groups != 0 or any(each.size not in (groups, channels) for each in (gain, shift)):
+        raise Invalid(f"{channels} channels do not make {groups} groups with {gain.size} gains and {shift.size} shifts")
+    grouped, ones = (batch, groups, channels // groups), [1] * len(spatial)
+    gain, shift = (widened(reshape(each, (groups, each.size // groups, *ones))) for each in (gain, shift))
+    if not _is_channels_last(x):
+        centred, _, variance = moments(reshape(x, (*grouped, *spatial)), range(2, x.rank + 1))
+        return reshape(centred * (gain / f.sqrt(variance + epsilon)) + shift, x.shape).astype(x.dtype)
+
+    # A group is scattered through memory, and there are few of them. So each line of pixels is summed first,
+    # a vector of channels at a time, and the results go back to the pixels as one value for each channel.
+    def average(terms: Tensor) -> Tensor:
+        lines = mean(terms, [-1])
+        return mean(reshape(lines, (*grouped, *lines.shape[2:])), range(2, x.rank + 1))
+
+    def for_channels(values: Tensor) -> Tensor:
+        return Copy(reshape(broadcast(values, (*grouped, *ones)), (batch, channels, *ones)))
+
+    centre = for_channels(average(wide := widened(x)))
+    gap = centre - wide  # not the difference below: one that two kernels shared would be stored
+    scale = for_channels(gain / f.sqrt(average(gap * gap) + epsilon))
+    offset = per_channel(broadcast(shift, (*grouped[1:], *ones)), x.rank)
+    return ((wide - centre) * scale + offset).astype(x.dtype)
+
+
 @operator("InstanceNormalization")
 def instance_normalization(x: Tensor, gain: Tensor, shift: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = standardized(x, range(2, x.rank), epsilon)
-    return (y * per_channel(gain, x.rank) + per_channel(shift, x.rank)).astype(x.dtype)
+    groups = x.shape[1]
+    # Exporters write a group normalisation as this one between two reshapes.
+    source = x.operands[0] if isinstance(x, Reshape) else x
+    if _is_channels_last(source) and source.shape[0] == x.shape[0] and source.shape[1] % groups == 0:
+        return reshape(_by_groups(source, groups, gain, shift, epsilon), x.shape)
+    return _by_groups(x, groups, gain, shift, epsilon)
 
 
 @operator("GroupNormalization")
 def group_normalization(
     x: Tensor, gain: Tensor, shift: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    if num_groups < 1 or x.shape[1] % num_groups != 0:
-        raise Invalid(f"{x.shape[1]} channels do not make {num_groups} equal groups")
-    grouped = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    # Before opset 21 there is a gain for each group, and from then on for each channel.
-    gain, shift = (reshape(each, (num_groups, each.size // num_groups, *[1] * (x.rank - 2))) for each in (gain, shift))
-    return reshape(standardized(grouped, range(2, grouped.rank), epsilon) * gain + shift, x.shape).astype(x.dtype)
+    return _by_groups(x, num_groups, gain, shift, epsilon)
 
 
 @operator("MeanVarianceNormalization")

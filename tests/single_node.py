@@ -1,11 +1,16 @@
 """Models of one node, and the ways to run them."""
 
+import os
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import headrace
+
+_draws = Counter()
 
 
 class Fixed:
@@ -16,8 +21,10 @@ class Fixed:
 
 
 def normal(*shape):
-    normal.calls = getattr(normal, "calls", 0) + 1
-    return np.random.default_rng(normal.calls).standard_normal(shape, np.float32)
+    """Differs from call to call, but not with which other tests have run."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "")
+    _draws[test, shape] += 1
+    return np.random.default_rng([_draws[test, shape], *shape]).standard_normal(shape, np.float32)
 
 
 def weight(*shape, scale=1.0):

@@ -126,6 +126,24 @@ def test_matches_onnx_runtime(node):
     node.check(node.in_onnx_runtime())
 
 
+@pytest.mark.parametrize("form", ["instance", "group", "exported group"])
+def test_normalisation_after_a_convolution(form):
+    x, w, gain, shift = IMAGE, normal(24, 3, 1, 1), normal(24), normal(24)
+    g = headrace.Graph()
+    y = g.conv(g.input("x", ("batch", 3, "height", "width")), w, np.full(24, 10, np.float32))
+    if form == "exported group":
+        ones = np.ones(4, np.float32)
+        groups = g.op("InstanceNormalization", g.op("Reshape", y, np.int64([0, 4, -1])), ones, ones * 0)
+        y = g.scale(g.op("Reshape", groups, g.op("Shape", y)), gain, shift)
+    else:
+        y = g.op(f"{form.title()}Normalization", y, gain, shift, **({"num_groups": 4} if form == "group" else {}))
+    g.output("y", y)
+    rows = np.einsum("nihw,oi->nohw", x.astype(float), w[..., 0, 0]).reshape(2, 24 if form == "instance" else 4, -1)
+    rows = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)
+    with headrace.BlockingEngine.open(g) as engine:
+        assert_close(engine.run(x).values(), [rows.reshape(2, 24, 9, 11) * gain[:, None, None] + shift[:, None, None]])
+
+
 def test_a_point_between_two_pixels_rounds_as_asked():
     x = np.arange(20, dtype=np.float32)
     resize(x, sizes=[6], nearest_mode="round_prefer_ceil").check([x[[1, 5, 8, 11, 15, 18]]])
