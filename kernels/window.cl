@@ -1,6 +1,7 @@
 // Pooling and depthwise convolution. Outputs are made STRIP neighbours at a time, so that each vector loaded serves
 // several windows. A work item has a whole line of the output on a CPU, and one strip of one vector on a GPU.
 // A last strip or vector overlaps the one before it.
+{% from "strip.cl" import add_window_row %}
 
 KERNEL {
     BIND_POINTERS;
@@ -17,12 +18,7 @@ KERNEL {
         UNROLL for (int i = 0; i < STRIP; i++) totals[i] = start(line);
         {{ "ROLLED" if cpu else "UNROLL" }} for (int row = 0; row < WINDOW_ROWS; row++) {
             if (!is_inside(line, row)) continue;
-{% for column, uses in columns %}
-            const vector_t value{{ column }} = load{{ column }}(line, row, x, c);
-{% for i, tap in uses %}
-            totals[{{ i }}] = {{ "totals[%d] + value%d * weight(row, %d, c)" % (i, column, tap) if weighted else "combine(totals[%d], value%d)" % (i, column) }};
-{% endfor %}
-{% endfor %}
+{{ add_window_row(columns, weighted, "load%d(line, row, x, c)") }}
         }
         UNROLL for (int i = 0; i < STRIP; i++) if ({{ 1 if cpu else "LENGTH % STRIP == 0 || x + i >= strip" }})
             store{{ width }}(line, x + i, c, epilogue{{ width }}(line, x + i, c, totals[i]));

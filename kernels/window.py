@@ -8,6 +8,8 @@ from .builder import Generated, Job, Kernel
 from .contraction.operands import channels_last
 from .language import functions
 from .language.expression import (
+    Expr,
+    Index,
     all_of,
     constant,
     sliding_variable,
@@ -28,6 +30,9 @@ from .windows import Patches
 
 MAX_TAPS = 32  # along the last axis, which is unrolled
 
+# Each column of the input that a strip reads, with the outputs and taps that it serves.
+Columns = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+
 
 def choose_window(node: Tensor, settings: Settings) -> Tensor:
     """A reduction of each window, with or without weights, as a `Window`. Other nodes are returned as they are."""
@@ -47,7 +52,7 @@ def choose_window(node: Tensor, settings: Settings) -> Tensor:
     return Window(node, view, weights) if whole_vectors else node
 
 
-def _choose_strip(length: int, longest: int) -> int:
+def choose_strip(length: int, longest: int) -> int:
     """Long strips share more loads, but a last one that overlaps repeats work."""
     if varies(length):
         return longest if length >= longest else 1
@@ -58,52 +63,61 @@ class Window(Generated):
     def __init__(self, reduction: Reduce, view: Patches, weights: list[Tensor]) -> None:
         super().__init__(reduction.shape, reduction.dtype, [channels_last(view.operands[0]), *weights])
         self.combine, self.windows = reduction.combine, view.windows
+        self.start = constant(identity(self.combine, self.dtype), self.dtype)
+        self.flops = self.size * math.prod(self.windows.kernel) * len(self.operands)
 
     def parameters(self) -> Hashable:
         return self.combine, self.windows
 
+    def result_index(self, c: Expr) -> Index:
+        """In terms of the kernel's `line` and `x`."""
+        *outer, length = self.shape[0], *self.windows.count
+        line = unflatten(variable("line", math.prod(outer)), outer)
+        return *line, variable("x", length), *[constant(0)] * len(self.windows.kernel), c
+
+    def define_arithmetic(self, kernel: Kernel, strip: int, c: Expr, width: int) -> Columns:
+        """Defines what strip.cl calls."""
+        *outer_taps, taps = self.windows.kernel
+        kernel.define("start", "int line", self.start, width)
+        if weights := self.operands[1:]:
+            at = (*unflatten(variable("row", math.prod(outer_taps)), outer_taps), variable("tap", taps), c)
+            kernel.define("weight", "int row, int tap, int c", kernel.element(weights[0], at), width)
+        else:
+            (a, b), kind = (symbol(name, self.dtype, True) for name in "ab"), c_type(self.dtype, width)
+            kernel.define("combine", f"{kind} a, {kind} b", self.combine(a, b), width)
+        columns = defaultdict(list)
+        for i in range(strip):
+            for tap in range(taps):
+                columns[i * self.windows.strides[-1] + tap * self.windows.dilations[-1]].append((i, tap))
+        return tuple((column, tuple(uses)) for column, uses in sorted(columns.items()))
+
     def generate(self, job: Job) -> list[Launch]:
         kernel, windows, (source, *weights) = Kernel(job), self.windows, self.operands
         *outer, length = windows.count
-        *outer_taps, taps = windows.kernel
+        outer_taps = windows.kernel[:-1]
         channels, lines = self.shape[-1], math.prod(outer, start=self.shape[0])
         target = job.settings.target
         if target.kind == "cpu":
             width = next(each for each in (16, 8, 4) if each <= min(channels, max(4, target.vector_width)))
-            strip, channel = _choose_strip(length, 8), sliding_variable
+            strip, channel = choose_strip(length, 8), sliding_variable
         else:
             width = largest_dividing(channels, (4, max(4, vector_width(job.group.root, job.settings))))
-            strip, channel = _choose_strip(length, 32 // width), vector_variable
+            strip, channel = choose_strip(length, 32 // width), vector_variable
 
         batch, *line = unflatten(variable("line", lines), (self.shape[0], *outer))
         row = unflatten(variable("row", math.prod(outer_taps)), outer_taps)
         x, c = variable("x", length - strip + 1), channel("c", channels, width)
         *positions, first = windows.positions([*line, x], [*row, constant(0)])
         kernel.define("is_inside", "int line, int row", all_of(map(within, positions, source.shape[1:])))
-        start = constant(identity(self.combine, self.dtype), self.dtype)
-        kernel.define("start", "int line", start, width)
-
-        # Each column of the input that a strip reads, with the outputs and taps that it serves.
-        columns = defaultdict(list)
-        for i in range(strip):
-            for tap in range(taps):
-                columns[i * windows.strides[-1] + tap * windows.dilations[-1]].append((i, tap))
-        for column in columns:
+        columns = self.define_arithmetic(kernel, strip, c, width)
+        for column, _ in columns:
             at, inside = (batch, *positions, first + column, c), within(first + column, source.shape[-2])
-            value = functions.where(inside, kernel.element(source, at, guard=inside), start)
+            value = functions.where(inside, kernel.element(source, at, guard=inside), self.start)
             kernel.define(f"load{column}", "int line, int row, int x, int c", value, width)
-        kind = c_type(self.dtype, width)
-        if weights:
-            weight = kernel.element(weights[0], (*row, variable("tap", taps), c))
-            kernel.define("weight", "int row, int tap, int c", weight, width)
-        else:
-            a, b = (symbol(name, self.dtype, True) for name in "ab")
-            kernel.define("combine", f"{kind} a, {kind} b", self.combine(a, b), width)
-        index = (batch, *line, variable("x", length), *[constant(0)] * len(windows.kernel), c)
-        kernel.define_epilogue("int line, int x, int c", lambda _: index, [width])
+        kernel.define_epilogue("int line, int x, int c", lambda _: self.result_index(c), [width])
 
         constants: dict[str, int | str] = {"LENGTH": length, "CHANNELS": channels, "STRIP": strip, "WIDTH": width}
-        constants |= {"WINDOW_ROWS": math.prod(outer_taps), "LINES": lines, "vector_t": kind}
+        constants |= {"WINDOW_ROWS": math.prod(outer_taps), "LINES": lines, "vector_t": c_type(self.dtype, width)}
         threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
         items = lines if target.kind == "cpu" else lines * ceil_div(length, strip) * (channels // width)
         launch = kernel.launch(
@@ -111,9 +125,9 @@ class Window(Generated):
             [ceil_div(items, threads)],
             [threads],
             constants,
-            flops=self.size * math.prod(windows.kernel) * (1 + len(weights)),
+            flops=self.flops,
             variant=f"window {strip}x{width}",
-            columns=tuple((column, tuple(uses)) for column, uses in sorted(columns.items())),
+            columns=columns,
             weighted=bool(weights),
             width=width,
         )

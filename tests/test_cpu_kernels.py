@@ -151,3 +151,73 @@ def test_strassen_multiplies(a, b, constant):
         kernels = [span for span in engine.trace().spans if span.kind == "kernel" and span.flops]
     assert [span.flops % 7 for span in kernels] == [0]
     assert error(y, a.astype(np.float64) @ b + bias) < 3e-6
+
+
+@CPU
+@pytest.mark.parametrize(
+    ("channels", "size", "options", "shape"),
+    [
+        ((16, 48, 16), 3, {"padding": 1}, None),
+        ((5, 40, 24), 5, {"padding": 2, "stride": 2}, ("batch", 5, "height", "width")),
+        ((24, 72, 3), 3, {"padding": 1, "dilation": 2}, None),
+    ],
+)
+def test_an_inverted_residual_is_one_kernel(channels, size, options, shape):
+    inputs, middle, outputs = channels
+    x, bias = normal(3, inputs, 21, 29), normal(middle)
+    expand, window, project = normal(middle, inputs, 1, 1), normal(middle, 1, size, size), normal(outputs, middle, 1, 1)
+
+    def build(g, x):
+        y = g.conv(x, expand, bias, activation="relu6")
+        y = g.conv(g.conv(y, window, bias, groups=middle, activation="relu", **options), project)
+        return g.op("Add", x, y) if inputs == outputs else y
+
+    y, variants = run(build, x, shapes=[shape or x.shape], device="cpu")
+    assert ("chain of 3" if outputs >= 16 else "chain of 2") in variants
+    expected = np.clip(convolved(x, expand) + bias[:, None, None], 0, 6)
+    expected = np.maximum(convolved(expected, window, groups=middle, **options) + bias[:, None, None], 0)
+    assert error(y, convolved(expected, project) + (x if inputs == outputs else 0)) < 3e-6
+
+
+@CPU
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_stem_joins_its_pool_unless_another_layer_reads_it(shared):
+    x, w = normal(2, 3, 37, 61), normal(32, 3, 7, 7)
+
+    def build(g, x):
+        y = g.conv(x, w, stride=2, padding=3)
+        pooled = g.op("MaxPool", y, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        return g.op("Add", pooled, g.op("GlobalAveragePool", y)) if shared else pooled
+
+    y, variants = run(build, x, device="cpu")
+    assert ("chain" in variants) != shared
+    stem = convolved(x, w, stride=2, padding=3)
+    padded = np.pad(stem, [(0, 0), (0, 0), (1, 1), (1, 1)], constant_values=-np.inf)
+    expected = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5))
+    assert error(y, expected + shared * stem.mean((2, 3), keepdims=True)) < 3e-6
+
+
+@CPU
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(1, 37, 64, 64), (290, 531, 40, 80), (20, 3, 7, 5)])
+def test_the_cpu_attends(queries, keys, depth, width):
+    q, k, v = normal(2, queries, depth), normal(2, keys, depth, seed=1), normal(2, keys, width, seed=2)
+    mask = np.triu(np.full((queries, keys), -np.inf, np.float32), keys // 2)[::-1, ::-1].copy()
+
+    def build(g, q, k, v, mask):
+        return g.matmul(g.op("Softmax", g.op("Add", g.matmul(q, k, transpose_b=True), mask), axis=-1), v)
+
+    y, variants = run(build, q, k, v, mask, device="cpu")
+    assert variants == "attention vector"
+    scores = q.astype(np.float64) @ k.swapaxes(1, 2) + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    assert error(y, weights / weights.sum(-1, keepdims=True) @ v) < 5e-6
+
+
+@CPU
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((37, 150), (1, 0)), ((2, 3, 9, 11), (0, 2, 3, 1)), ((2, 5, 7, 19), (0, 3, 1, 2))]
+)
+def test_the_cpu_transposes_and_pads(shape, axes):
+    x, pads = normal(*shape), [0] * (len(shape) - 1) + [2]
+    y, _ = run(lambda g, x: g.op("Transpose", g.op("Pad", x, np.array(pads * 2)), perm=axes), x, device="cpu")
+    np.testing.assert_array_equal(y, np.pad(x, list(zip(pads, pads, strict=True))).transpose(axes))

@@ -9,12 +9,13 @@ from ..builder import Job, Kernel
 from ..language.expression import Expr, variable, vector_variable
 from ..language.sizes import ceil_div, derive, estimate, rough, round_up, same, static_factor, varies
 from ..language.tensor import Packed, Tensor
-from ..language.types import FLOAT, HALF, INT32, DType
+from ..language.types import FLOAT, HALF, DType
 from ..launch import Array, Launch
 from ..target import Settings, Target
 from . import pairing
-from .operands import operand_type, run_length
+from .operands import operand_type
 from .product import Product, Tiled
+from .rows import define_rows
 
 PANEL_BYTES = 40 << 10  # a slice of one panel stays in the first cache
 BLOCK_BYTES = 384 << 10  # and a work item's sums, or all of a small B, in the second
@@ -143,7 +144,7 @@ class VectorProduct(Tiled):
         kernel, layout, b = Kernel(job), self.layout, self.operands[1]
         tile, width, packed = layout.tile, layout.width, isinstance(b, Packed)
         batch, m = variable("batch", self.batch), variable("m", self.m)
-        run, run_width = self._define_a(kernel, batch, m)
+        constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width)
         if varies(self.n):
             tails = [1] * (static_factor(self.n) % width != 0)
         else:
@@ -168,10 +169,9 @@ class VectorProduct(Tiled):
         # Where a size varies these are arguments, so nothing is traced or built again.
         given = self.m, *map(rough, self.shape), (max_tiles, max_panels), job.settings.target.compute_units, layout
         down, across = (derive(_divide, axis, *given) for axis in (0, 1))
-        constants: dict[str, int | str] = {"M": self.m, "N": self.n, "K": self.k, "DOWN": down, "ACROSS": across}
+        constants |= {"M": self.m, "N": self.n, "K": self.k, "DOWN": down, "ACROSS": across}
         constants |= {"ROWS": tile.rows, "VECTORS": tile.vectors, "SLICE": layout.slice_depth, "ONE_SLICE": one_slice}
-        constants |= {"MAX_TILES": max_tiles, "MAX_PANELS": 1 if one_slice else max_panels, "RUN": run}
-        constants["WHOLE_RUNS"] = not varies(run) and layout.slice_depth % run == 0
+        constants |= {"MAX_TILES": max_tiles, "MAX_PANELS": 1 if one_slice else max_panels}
         if packed:
             constants["WEIGHTS"] = kernel.pointer(b)
         launch = kernel.launch(
@@ -190,18 +190,3 @@ class VectorProduct(Tiled):
             prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 3,
         )
         return [launch]
-
-    def _define_a(self, kernel: Kernel, batch: Expr, m: Expr) -> tuple[int, int]:
-        """The loaders of A. Gives the length of its runs, and the width that they are read in."""
-        a, depth = self.operands[0], self.layout.slice_depth
-        run = run_length(a)
-        if static_factor(run) % depth == 0:
-            run = depth
-        widths = (each for each in (16, 8, 4, 2, 1) if each <= self.layout.width and (varies(run) or each <= run))
-        width = next(widths)
-        start = variable("run", self.k // run) * run
-        for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
-            k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
-            value = kernel.element(a, (batch, m, start + k))
-            kernel.define(name, "int batch, int m, int run, int k", value, lanes)
-        return run, width

@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from ..kernels.builder import Job, Shared
+from ..kernels.chain import join_chains
 from ..kernels.contraction.cores import choose_kernel
 from ..kernels.language.tensor import Copy, Input, Tensor
 from ..kernels.launch import Block, Launch, Lowered, Port
@@ -25,7 +26,7 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
     results = rewrite(results, lambda node: fuse_attention(node, settings))
     results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
-    groups = fuse(results)
+    groups = join_chains(fuse(results), results, settings)
 
     blocks: dict[Tensor, Block] = {x: Block(x.name, "input", x.size * x.dtype.itemsize) for x in inputs.values()}
     for group in groups:
