@@ -304,6 +304,8 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1,
 ) -> Tensor:
+    if is_packed_batching:
+        raise Unsupported("packed batches are not supported")
     heads = split_heads(x, num_heads or x.shape[-1] // (2 * cos.shape[1]))
     if places.rank < 2:  # the first token's position
         places = reshape(places, (1, 1)) + iota(heads.shape[2]).astype(places.dtype)

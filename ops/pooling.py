@@ -4,16 +4,18 @@ import math
 from collections.abc import Sequence
 
 from ..kernels.language import functions as f
-from ..kernels.language.expression import Expr, Index, all_of, constant, flatten, within
+from ..kernels.language.errors import Invalid
+from ..kernels.language.expression import Expr, Index, all_of, checked, constant, flatten, within
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import MAX_ELEMENTS, Tensor, compute
+from ..kernels.language.tensor import MAX_ELEMENTS, Tensor, compute, current_label
 from ..kernels.language.types import INT64, register_type
-from ..kernels.language.views import move_axis
+from ..kernels.language.views import full, move_axis, reshape
+from ..kernels.ordered.scatter import scatter
 from ..kernels.reduce import identity, mean, reduce, total
 from ..kernels.windows import Windows, patches
-from .convolution import Ints, slide
+from .convolution import Ints, geometry, slide
 from .normalization import lp_norm
-from .registry import operator
+from .registry import operator, sizes
 
 
 def pool(combine: Function, x: Tensor, windows: Windows) -> Tensor:
@@ -61,6 +63,29 @@ def _positions(x: Tensor, largest: Tensor, windows: Windows, column_major: bool)
     area = math.prod(spatial)
     moved = (found // math.prod(spatial[a + 1 :]) % size * math.prod(spatial[:a]) for a, size in enumerate(spatial))
     return sum(moved, found // area * area)
+
+
+@operator("MaxUnpool", host=["output_shape"])
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Tensor:
+    rank = x.rank - 2
+    strides, _, pads = geometry(rank, kernel_shape, strides, None, pads)
+    axes = zip(x.shape[2:], strides, kernel_shape, pads[:rank], pads[rank:], strict=True)
+    spatial = [(count - 1) * stride + size - before - after for count, stride, size, before, after in axes]
+    shape = [*x.shape[:2], *spatial] if output_shape is None else sizes(output_shape)
+    if indices.shape != x.shape or len(shape) != x.rank:
+        raise Invalid(f"values {x.shape} and indices {indices.shape} cannot fill a result of shape {tuple(shape)}")
+    flat, room = reshape(indices, (1, x.size, 1)), math.prod(shape)
+    message = f'node "{current_label.get()}": an index is out of range for the result'
+    places = compute(flat.shape, lambda index: checked(flat[index], room, message))
+    return reshape(scatter(full((1, room, 1), 0, x.dtype), places, reshape(x, flat.shape)), shape)
 
 
 @operator("AveragePool")
