@@ -1,19 +1,18 @@
 """What `Engine` and `BlockingEngine` have in common."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
 
+from headrace.calls import WarmUp, kind_of, merged_sizes, with_rows
 from headrace.device.discovery import DeviceInfo
 from headrace.errors import Error
 from headrace.inputs import Batch, Inputs
+from headrace.kernels.launch import Array
+from headrace.model.program import TensorInfo
 from headrace.options import Options
 from headrace.plan.plan import PlanInfo
 from headrace.runner import Runner
 from headrace.scheduler import Scheduler, Statistics
 from headrace.trace import Trace
-
-if TYPE_CHECKING:
-    from headrace.model.program import TensorInfo
 
 
 class BaseEngine:
@@ -41,6 +40,16 @@ class BaseEngine:
         if self._scheduler.recorder is None:
             raise Error("nothing was recorded: open the engine with profile=True")
         return self._scheduler.recorder.trace(clear=clear)
+
+    def _warm_ups(self, arrays: dict[str, Array]) -> Iterator[tuple[int, WarmUp]]:
+        """A call for each slot: of this batch, and of each size that batches like it may be merged to."""
+        runner = self._scheduler.runners()[0]
+        _, rows = kind_of(arrays, runner.row_inputs)
+        sizes = [size for size in merged_sizes(runner.max_batch) if 0 < rows < size]
+        for size in [None, *reversed(sizes)]:
+            batch = with_rows(arrays, runner.row_inputs, size) if size else arrays
+            for slot in range(self._scheduler.slots):
+                yield slot, WarmUp(batch, merged=size is not None)
 
     def _describe(self, batch: Batch) -> PlanInfo:
         runner = self._scheduler.runners()[0]

@@ -2,18 +2,19 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Unpack
 
 from headrace.base import BaseEngine
-from headrace.errors import Error
+from headrace.calls import Call, Outputs
+from headrace.errors import ClosedError
 from headrace.inputs import Batch
-from headrace.lane import Call, Outputs
 from headrace.model.load import ModelSource
 from headrace.options import OpenOptions, Options
 from headrace.plan.plan import PlanInfo
 from headrace.runner import open_runners
+from headrace.scheduler import Scheduler
 
 
 class BlockingEngine(BaseEngine):
@@ -46,18 +47,16 @@ class BlockingEngine(BaseEngine):
         return call.result()
 
     @contextmanager
-    def stream(self, batches: Iterable[Batch]) -> Iterator[Iterator[Outputs]]:
-        """The outputs of each batch, in order, with several batches in flight. The first error ends it."""
+    def stream(self, batches: Iterable[Batch]) -> Iterator["Results"]:
+        """The outputs of each batch, in order, with several batches in flight."""
         self._scheduler.runners()
-        with closing(self._results(iter(batches))) as results:
+        with closing(Results(self._scheduler, self._call, iter(batches))) as results:
             yield results
 
     def warm_up(self, *batches: Batch) -> None:
         """Readies every slot for these batches' shapes, so that no later call waits for a build."""
         for batch in batches:
-            arrays = self._call(batch).arrays
-            for slot in range(self._scheduler.slots):
-                call = Call(arrays, is_warm_up=True)
+            for slot, call in self._warm_ups(self._call(batch).arrays):
                 call.on_done, wait = _signal()
                 self._scheduler.submit_to(slot, call)
                 wait()
@@ -75,35 +74,57 @@ class BlockingEngine(BaseEngine):
     def _call(self, batch: Batch) -> Call:
         return Call(self._inputs.checked(self._inputs.named(batch)))
 
-    def _results(self, batches: Iterator[Batch]) -> Generator[Outputs, None, None]:
-        pending: deque[tuple[Call, Callable[[], object]]] = deque()
 
-        def oldest() -> Outputs:
-            pending[0][1]()
-            return pending.popleft()[0].result()
+class Results:
+    """Outputs in the order of the batches. A batch's error is raised in its turn, and later batches still come."""
 
+    def __init__(self, scheduler: Scheduler, make_call: Callable[[Batch], Call], batches: Iterator[Batch]) -> None:
+        self._scheduler = scheduler
+        self._make_call = make_call
+        self._batches = batches
+        self._pending: deque[tuple[Call, Callable[[], object]]] = deque()
+        self._exhausted = self._closed = False
+
+    def __iter__(self) -> "Results":
+        return self
+
+    def __next__(self) -> Outputs:
+        if self._closed:
+            raise ClosedError("the stream is closed: read its results inside the `with`")
+        while not self._exhausted and len(self._pending) < self._scheduler.slots:
+            self._read_one()
+        if not self._pending:
+            raise StopIteration
+        call, wait = self._pending[0]
+        if not call.done:
+            wait()
+        self._pending.popleft()
+        return call.result()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._pending:
+            self._scheduler.cancel(self._pending.pop()[0])
+
+    def _read_one(self) -> None:
+        """Returns when the batch has been read, so that its producer may refill it."""
+        call = Call({})
         try:
-            failure = None
-            while failure is None:
-                try:
-                    call = self._call(next(batches))
-                    (call.on_read, read), (call.on_done, done) = _signal(), _signal()
-                    pending.append((call, done))
-                    try:
-                        self._scheduler.submit(call)
-                    except Error:
-                        pending.pop()
-                        raise
-                    read()
-                except Exception as error:
-                    failure = error  # raised in its turn
-                while pending and (failure or len(pending) == self._scheduler.slots or pending[0][0].done):
-                    yield oldest()
-            if not isinstance(failure, StopIteration):
-                raise failure
-        finally:
-            for call, _ in pending:
-                self._scheduler.cancel(call)
+            self._exhausted = True  # unless the source answers
+            batch = next(self._batches)
+            self._exhausted = False
+            call = self._make_call(batch)
+            (call.on_read, wait_until_read), (call.on_done, wait) = _signal(), _signal()
+            self._pending.append((call, wait))
+            self._scheduler.submit(call)
+            wait_until_read()
+        except StopIteration:
+            pass
+        except Exception as error:
+            self._exhausted |= isinstance(error, ClosedError)
+            call.error, call.done = error, True
+            if call.on_done is None:
+                self._pending.append((call, lambda: None))
 
 
 def _signal() -> tuple[Callable[[], None], Callable[[], object]]:

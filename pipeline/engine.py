@@ -9,9 +9,9 @@ import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
 
 from headrace.base import BaseEngine
+from headrace.calls import Call, Outputs
 from headrace.inputs import Batch
 from headrace.kernels.launch import Array
-from headrace.lane import Call, Outputs
 from headrace.model.load import ModelSource
 from headrace.options import OpenOptions, Options
 from headrace.plan.plan import PlanInfo
@@ -92,9 +92,7 @@ class Engine(BaseEngine):
     async def warm_up(self, *batches: Batch) -> None:
         """Readies every slot for these batches' shapes, so that no later call waits for a build."""
         for batch in batches:
-            arrays = await self._arrays(batch)
-            for slot in range(self._scheduler.slots):
-                call = Call(arrays, is_warm_up=True)
+            for slot, call in self._warm_ups(await self._arrays(batch)):
                 try:
                     self._scheduler.submit_to(slot, call)
                     await self._completion(call)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -11,9 +11,7 @@ import numpy.typing as npt
 from headrace.errors import InputError
 from headrace.kernels.launch import Array
 from headrace.limits import check_shape
-
-if TYPE_CHECKING:
-    from headrace.model.program import TensorInfo
+from headrace.model.program import TensorInfo
 
 Batch: TypeAlias = Mapping[str, npt.ArrayLike] | npt.ArrayLike
 
@@ -23,7 +21,7 @@ LIGHT_LIST = 1 << 13
 
 
 class Inputs:
-    def __init__(self, infos: Sequence["TensorInfo"]) -> None:
+    def __init__(self, infos: Sequence[TensorInfo]) -> None:
         self._infos = {info.name: info for info in infos}
         self._required = [info.name for info in infos if not info.optional]
 

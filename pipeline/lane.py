@@ -1,64 +1,24 @@
-"""A call, and the lane that takes it from arrays to outputs."""
+"""A lane takes one call at a time from arrays to outputs."""
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
 from queue import SimpleQueue
 
+from headrace.calls import Call, Group, Outputs, WarmUp, divide_outputs, merged_sizes, with_rows
 from headrace.device.device import Executable
-from headrace.device.slot import Result, Slot
+from headrace.device.slot import Feed, Result, Slot
 from headrace.errors import DeviceError, InputError
-from headrace.kernels.launch import Array
 from headrace.model.program import Program
 from headrace.model.stage import Stage
 from headrace.runner import Runner
 from headrace.stages import Cancelled, Overflowed, Stages
 from headrace.trace import Recorder
 
-Outputs = dict[str, Array]
-
 # Waking a thread costs about as much as copying a few hundred kilobytes, so a caller starts a small batch
 # itself, and stays for the answer if that is expected soon. On a CPU, staying takes a core from the kernels.
 SMALL_BYTES = 1 << 20
 FEW_STEPS = 400
 SOON = {"gpu": 2e-3, "cpu": 2e-4}
-
-
-class Call:
-    """One batch on its way. Its callbacks may come from any thread, and must not block."""
-
-    __slots__ = ("arrays", "cancelled", "done", "error", "is_warm_up", "lane", "on_done", "on_read", "outputs", "read")
-
-    def __init__(self, arrays: dict[str, Array], *, is_warm_up: bool = False) -> None:
-        self.arrays = arrays
-        self.is_warm_up = is_warm_up
-        self.on_read: Callable[[], None] | None = None  # the arrays are not needed any more
-        self.on_done: Callable[[], None] | None = None
-        self.lane: Lane | None = None
-        self.cancelled = self.read = self.done = False
-        self.outputs: Outputs | None = None
-        self.error: BaseException | None = None
-
-    def mark_read(self) -> None:
-        if not self.read:
-            self.read = True
-            if self.on_read:
-                self.on_read()
-
-    def mark_done(self) -> None:
-        self.mark_read()
-        self.done = True
-        if self.on_done:
-            self.on_done()
-
-    def result(self) -> Outputs:
-        if self.error is not None:
-            try:
-                raise self.error
-            finally:
-                self.error = None  # its traceback refers to this call
-        assert self.outputs is not None
-        return self.outputs
 
 
 class Lane:
@@ -139,12 +99,19 @@ class Lane:
 
     def serve(self, call: Call) -> None:
         """Gives a call its outputs or its error, and leaves the slot idle."""
+        if isinstance(call, Group):
+            if not self._serve_together(call):
+                for part in call.parts:
+                    self.serve(part)
+            return
         started, result, failure = self._started, self._result, self._failure
         self._started = self._result = self._failure = None
         try:
             if failure is not None:
                 raise failure
-            if started is None:
+            if isinstance(call, WarmUp) and call.merged and self.runner.division(call.arrays) is None:
+                call.outputs = {}
+            elif started is None:
                 started = self._start(call)
             if started is not None:
                 call.outputs = self._conclude(call, started, result or self._finish(started))
@@ -154,6 +121,30 @@ class Lane:
                 self.slot.recover()
         finally:
             failure = None
+
+    def _serve_together(self, group: Group) -> bool:
+        """False if the calls must run one by one, as they do after any trouble, so that it reaches only its cause."""
+        parts = {part: rows for part, rows in group.parts.items() if not part.cancelled}
+        if len(parts) < 2 or self.device.lost:
+            return False
+        first, names, total = next(iter(parts)).arrays, self.runner.row_inputs, sum(parts.values())
+        size = next(size for size in merged_sizes(self.runner.max_batch) if size >= total)
+        pieces = [*(part.arrays for part in parts), with_rows(first, names, size - total)]
+        feed: Feed = {name: [piece[name] for piece in pieces] if name in names else first[name] for name in first}
+        try:
+            if (division := self.runner.division(first)) is None:
+                return False
+            executable = self.runner.prepare(with_rows(first, names, size))
+            self.slot.bind(executable)
+            self.slot.start(executable, feed, group.mark_read, may_block=True)
+            result = self._finish(executable)
+            if result.failed_check or result.overflowed:
+                return False
+            divide_outputs(result.outputs, division, parts, result.lent)
+        except Exception:
+            self.slot.recover()
+            return False
+        return True
 
     def _start(self, call: Call, overflowed: Executable | None = None) -> Executable | None:
         if call.cancelled:

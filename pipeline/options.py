@@ -23,13 +23,20 @@ class OpenOptions(TypedDict, total=False):
     core: Core | Literal["auto"]
     algorithm: str
     outputs: str | Sequence[str] | None
+    max_batch: int | None
     max_waiting: int
     cache_dir: str | os.PathLike[str] | None
     profile: bool
 
 
 # The least and the most that each whole-number option may be.
-RANGES = {"queues": (1, 32), "in_flight": (1, 64), "threads": (1, 1 << 16), "max_waiting": (0, 1 << 62)}
+RANGES = {
+    "queues": (1, 32),
+    "in_flight": (1, 64),
+    "threads": (1, 1 << 16),
+    "max_batch": (1, 1 << 20),
+    "max_waiting": (0, 1 << 62),
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Options:
     core: Core | Literal["auto"] = "auto"
     algorithm: str = "auto"
     outputs: str | Sequence[str] | None = None
+    max_batch: int | None = None
     max_waiting: int = 10_000
     cache_dir: str | os.PathLike[str] | None = None
     profile: bool = False

@@ -3,34 +3,29 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from headrace.calls import with_rows
 from headrace.device import copying
 from headrace.device.device import Device, Executable
 from headrace.device.discovery import Connection, connect, default_cache
 from headrace.device.transfer import OutputPool
-from headrace.errors import DeviceError, InputError
+from headrace.errors import DeviceError, InputError, ModelError
 from headrace.kernels.launch import Array
 from headrace.kernels.target import Settings
 from headrace.limits import check_shape
+from headrace.model import rows
 from headrace.model.load import ModelSource, load
+from headrace.model.program import Program
 from headrace.options import Options
 from headrace.plan.plan import Plan, make_plan
 
-if TYPE_CHECKING:
-    from headrace.model.program import Program
-
 PLANS_KEPT = 128
-
-
-def compile_model(model: ir.Model, settings: Settings, options: Options) -> "Program":
-    from headrace.model.program import Program
-
-    return Program(model, settings, options.output_names)
+PROOFS_KEPT = 1024
 
 
 class Runner:
@@ -44,12 +39,17 @@ class Runner:
         self.pool = OutputPool(self.device)
         self._options = options
         self._settings = Settings(target, core, half=options.precision == "fp16", algorithm=options.algorithm)
-        self.program = compile_model(model, self._settings, options)
+        self.program = Program(model, self._settings, options.output_names)
         # For the calls that overflow half precision. The program is made when the first one does.
         self._model = model if self._settings.half else None
         self._wide_program: Program | None = None
         self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
         self._preparing = threading.Lock()
+        self.max_batch = options.max_batch or 1
+        self.row_inputs = rows.row_inputs(self.program) if self.max_batch > 1 else set()
+        self._divisions: dict[Hashable, rows.Division | None] = {}
+        if self.max_batch > 1:
+            rows.check_model(self.program, self.max_batch)
 
     def find(self, arrays: Mapping[str, Array]) -> Executable | None:
         """What runs this batch, if that needs no work."""
@@ -66,12 +66,27 @@ class Runner:
     def plan(self, arrays: Mapping[str, Array]) -> Plan:
         return self._plan(self.program, self._signature(arrays))
 
+    def division(self, arrays: Mapping[str, Array]) -> rows.Division | None:
+        """How this merged batch divides among its callers; None if its rows may mix."""
+        kind = self.program.signature(with_rows(arrays, self.row_inputs, 1))
+        with suppress(KeyError):
+            return self._divisions[kind]
+        with self._preparing:
+            if kind not in self._divisions:
+                if len(self._divisions) >= PROOFS_KEPT:
+                    self._divisions.clear()
+                try:
+                    self._divisions[kind] = rows.prove(self.program, arrays, self.row_inputs, self.max_batch)
+                except (InputError, ModelError):
+                    self._divisions[kind] = None
+            return self._divisions[kind]
+
     def _signature(self, arrays: Mapping[str, Array]) -> Hashable:
         for name, array in arrays.items():
             check_shape(f'input "{name}"', array.shape, error=InputError)
         return self.program.signature(arrays)
 
-    def executable(self, program: "Program", signature: Hashable) -> Executable:
+    def executable(self, program: Program, signature: Hashable) -> Executable:
         key = (program, signature)
         if found := self._kept(key):
             return found
@@ -83,7 +98,7 @@ class Runner:
                 self._executables.popitem(last=False)
             return executable
 
-    def _plan(self, program: "Program", signature: Hashable) -> Plan:
+    def _plan(self, program: Program, signature: Hashable) -> Plan:
         # A run that overflows is repeated from its staged inputs, which a unified device stages in the arena.
         keep_inputs = self._settings.half and self.device.connection.unified
         return make_plan(program.lower(signature), self._settings.target, self._options.queues, keep_inputs=keep_inputs)
@@ -95,10 +110,12 @@ class Runner:
         except KeyError:
             return None
 
-    def widened(self) -> "Program":
+    def widened(self) -> Program:
         with self._preparing:
             if self._wide_program is None and self._model is not None:
-                self._wide_program = compile_model(self._model, replace(self._settings, half=False), self._options)
+                self._wide_program = Program(
+                    self._model, replace(self._settings, half=False), self._options.output_names
+                )
             return self._wide_program or self.program
 
 

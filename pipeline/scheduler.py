@@ -3,12 +3,13 @@
 import atexit
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from headrace.calls import Call, Group, kind_of
 from headrace.device.driver import claim_process, forked
 from headrace.errors import BusyError, ClosedError, DeviceError
-from headrace.lane import Call, Lane
+from headrace.lane import Lane
 from headrace.options import Options
 from headrace.runner import Runner
 from headrace.trace import Recorder
@@ -39,6 +40,7 @@ class Scheduler:
         self._runners = list(runners)
         self._devices = [runner.device for runner in runners]
         self._max_waiting = options.max_waiting
+        self._max_batch, self._row_inputs = runners[0].max_batch, runners[0].row_inputs
         owners = [runner for runner in runners for _ in range(options.in_flight or IN_FLIGHT[runner.info.kind])]
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
@@ -47,6 +49,8 @@ class Scheduler:
         self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
         self._busy = Counter({runner.device: 0 for runner in runners})
         self._waiting: OrderedDict[Call, None] = OrderedDict()
+        self._queued = 0  # calls, counting each member of a group
+        self._gathering: dict[Hashable, Group] = {}  # for each kind, the group that calls may still join
         self._outcomes: Counter[str] = Counter()
         self._lane_counts = [lane.counts for lane in self._lanes]
         self._closed = False
@@ -67,19 +71,28 @@ class Scheduler:
         """Starts or queues a call. If this returns a time, the caller is to try `collect` for that many seconds,
         and `hand_over` the call unless that succeeds."""
         self._check_open()  # before the lock, which a fork may have left held
+        kind, rows = kind_of(call.arrays, self._row_inputs) if self._row_inputs else (None, 0)
         with self._lock:
             if self._closed:
                 self._check_open()
-            if not self._idle:
-                if len(self._waiting) >= self._max_waiting:
-                    raise BusyError(
-                        f"{len(self._waiting):,} calls are waiting, and max_waiting is {self._max_waiting:,}"
-                    )
-                self._waiting[call] = None
-                return 0
             alone = len(self._idle) == self._working
+            if not self._idle and self._queued >= self._max_waiting:
+                raise BusyError(f"{self._queued:,} calls are waiting, and max_waiting is {self._max_waiting:,}")
+            if 0 < rows < self._max_batch and not alone:
+                group = self._gathering.get(kind)
+                if group and group.rows + rows <= self._max_batch:
+                    group.add(call, rows)
+                    self._queued += group in self._waiting
+                    return 0
+                group = self._gathering[kind] = Group(kind)
+                group.add(call, rows)
+                call = group
+            if not self._idle:
+                self._waiting[call] = None
+                self._queued += 1
+                return 0
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
-        stay = lane.start_here(call, alone and may_stay)
+        stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay)
         if not stay:
             lane.inbox.put(call)
         return stay
@@ -121,9 +134,17 @@ class Scheduler:
         if forked():
             return
         with self._lock:
-            if call in self._waiting:
-                del self._waiting[call]
+            group = call.group
+            if (group or call) in self._waiting:
+                self._queued -= 1
                 self._count(call)
+                if group is None:
+                    del self._waiting[call]
+                else:
+                    group.remove(call)
+                    if not group.parts:
+                        del self._waiting[group]
+                        self._seal(group)
         self.hand_over(call)
 
     def is_serving(self) -> bool:
@@ -132,7 +153,7 @@ class Scheduler:
     def statistics(self) -> Statistics:
         claim_process()
         with self._lock:
-            outcomes, in_flight, waiting = self._outcomes.copy(), self._busy.total(), len(self._waiting)
+            outcomes, in_flight, waiting = self._outcomes.copy(), self._busy.total(), self._queued
         return Statistics(
             in_flight=in_flight,
             waiting=waiting,
@@ -151,8 +172,11 @@ class Scheduler:
             if self._closed:
                 return
             self._closed = True
-            refused = [*self._waiting, *(call for lane in self._lanes for call in lane.reserved)]
+            refused = [member for call in self._waiting for member in call.members]
+            refused += [call for lane in self._lanes for call in lane.reserved]
             self._waiting.clear()
+            self._gathering.clear()
+            self._queued = 0
             for call in refused:
                 call.error = ClosedError("the engine was closed while this call waited")
                 self._count(call)
@@ -188,9 +212,13 @@ class Scheduler:
         return lane
 
     def _count(self, call: Call) -> None:
-        call.lane = None
-        if not call.is_warm_up:
+        call.lane = call.group = None
+        if call.is_counted:
             self._outcomes["cancelled" if call.cancelled else "completed" if call.error is None else "failed"] += 1
+
+    def _seal(self, group: Group) -> None:
+        if self._gathering.get(group.kind) is group:
+            del self._gathering[group.kind]
 
     def _next(self, lane: Lane) -> Call | None:
         """The lane's next call. If there is none, the lane becomes idle."""
@@ -203,7 +231,9 @@ class Scheduler:
             self._working = len(self._idle) + self._busy.total()
             return None
         if self._waiting:
-            return self._waiting.popitem(last=False)[0]
+            call, _ = self._waiting.popitem(last=False)
+            self._queued -= len(call.members)
+            return call
         self._busy[lane.device] -= 1
         if not self._closed:
             self._idle.append(lane)
@@ -219,12 +249,18 @@ class Scheduler:
             lane.retire()
 
     def _serve(self, lane: Lane, call: Call) -> Call | None:
+        if isinstance(call, Group):
+            with self._lock:
+                self._seal(call)
         lane.serve(call)
+        members = call.members
         # The lane is free before the caller hears, so that its next call finds the same slot.
         with self._lock:
-            self._count(call)
+            for member in members:
+                self._count(member)
             following = self._next(lane)
-        call.mark_done()
+        for member in members:
+            member.mark_done()
         return following
 
 

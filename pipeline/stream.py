@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import anyio
 
+from headrace.calls import Call, Outputs
 from headrace.errors import ClosedError, Error
 from headrace.inputs import Batch
 from headrace.kernels.launch import Array
-from headrace.lane import Call, Outputs
 from headrace.scheduler import Scheduler
 from headrace.wakeups import Wakeups
 

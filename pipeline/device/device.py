@@ -98,7 +98,7 @@ class Device:
 
     def queue(self, *, profile: bool = False) -> Any:
         properties = cl.command_queue_properties.PROFILING_ENABLE if profile else 0
-        return cl.CommandQueue(self.connection.context, properties=properties)
+        return cl.CommandQueue(self.connection.context, self.connection.device, properties)
 
     def load(self, plan: Plan, owner: Hashable, signature: Hashable) -> Executable:
         """Builds and uploads, in parallel, whatever the plan lacks. Weights' keys are the `owner`'s own."""

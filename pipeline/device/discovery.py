@@ -44,6 +44,7 @@ class Connection:
     info: DeviceInfo
     target: Target
     context: Any
+    device: Any  # may be a sub-device, of which PoCL's context lists only the parent
     unified: bool  # the device works in the host's memory
 
 
@@ -154,22 +155,21 @@ def _connect(info: DeviceInfo, device: Any, threads: int | None, cache: Path) ->
             if threads:
                 device = device.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]
             context = cl.Context([device])
-            _prove(context, cache, wgmma=False)
-            target = _target(info, context, cache)
+            _prove(context, device, cache, wgmma=False)
+            target = _target(info, context, device, cache)
             info = replace(info, cores=target.cores, core=target.cores[0], compute_units=target.compute_units)
-            _connections[key] = Connection(info, target, context, bool(device.host_unified_memory))
+            _connections[key] = Connection(info, target, context, device, bool(device.host_unified_memory))
         return _connections[key]
 
 
-def _target(info: DeviceInfo, context: Any, cache: Path) -> Target:
-    device = context.devices[0]
+def _target(info: DeviceInfo, context: Any, device: Any, cache: Path) -> Target:
     extensions = device.extensions.split()
     cores: tuple[Core, ...] = ("vector", "portable") if info.kind == "cpu" else ("portable",)
     capability, local_memory = 0, device.local_mem_size
     if "cl_nv_device_attribute_query" in extensions and "NVIDIA" in info.platform:
         capability = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
     if capability >= 80:
-        cores = ("wgmma", "mma", *cores) if capability == 90 and _has_wgmma(context, cache) else ("mma", *cores)
+        cores = ("wgmma", "mma", *cores) if capability == 90 and _has_wgmma(context, device, cache) else ("mma", *cores)
         local_memory = NVIDIA_LOCAL_KB.get(capability, 99) * 1024
     return Target(
         name=info.name,
@@ -187,20 +187,20 @@ def _target(info: DeviceInfo, context: Any, cache: Path) -> Target:
     )
 
 
-def _has_wgmma(context: Any, cache: Path) -> bool:
+def _has_wgmma(context: Any, device: Any, cache: Path) -> bool:
     try:
-        _prove(context, cache, wgmma=True)
+        _prove(context, device, cache, wgmma=True)
     except (DeviceError, cl.Error):
         return False
     return True
 
 
-def _prove(context: Any, cache: Path, *, wgmma: bool) -> None:
+def _prove(context: Any, device: Any, cache: Path, *, wgmma: bool) -> None:
     """A device may be listed and yet be unable to build or run anything."""
     text = "#define WGMMA\n" * wgmma + resources.files("headrace.device").joinpath("proofs.cl").read_text()
     kernel = cl.Kernel(build(context, Source("proof", text, hopper=wgmma), cache)[0], "proof")
     result = np.zeros(128 if wgmma else 1, np.float32)
-    queue = cl.CommandQueue(context)
+    queue = cl.CommandQueue(context, device)
     buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=result)
     kernel.set_arg(0, buffer)
     cl.enqueue_nd_range_kernel(queue, kernel, result.shape, result.shape)

@@ -35,6 +35,7 @@ class Timing(NamedTuple):
 
 class Result(NamedTuple):
     outputs: dict[str, Array]
+    lent: set[str]  # the outputs that are views of the pool's memory
     failed_check: int  # counted from 1
     overflowed: bool
     inputs: dict[str, Array]  # after an overflow: as they were staged, since the caller's may have changed
@@ -151,7 +152,7 @@ class Slot:
             self._download.wait()
             arrived = time.perf_counter_ns()
             failed_check, overflowed = _status.unpack_from(memory.data)
-            outputs, copies = _output_copies(plan, memory, lent)
+            outputs, viewed, copies = _output_copies(plan, memory, lent)
             copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
             self._transfer.close()
             if self._loan_buffer is not None:
@@ -163,7 +164,7 @@ class Slot:
         self._forget()
         # Believe good news at once and bad news slowly: one stall says little about the next run.
         executable.seconds = min((arrived - self._marks[0]) * 1e-9, executable.seconds * 1.25)
-        return Result(outputs, failed_check, bool(overflowed), inputs, timing)
+        return Result(outputs, viewed, failed_check, bool(overflowed), inputs, timing)
 
     def recover(self) -> None:
         """Waits until the device has left the slot's memory. If even that fails, the device is lost."""
@@ -228,18 +229,18 @@ def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:
     return copies
 
 
-def _output_copies(plan: Plan, memory: Array, lent: bool) -> tuple[dict[str, Array], list[Copy]]:
-    """The outputs, and the copies that will fill those that are not views of `memory`."""
+def _output_copies(plan: Plan, memory: Array, lent: bool) -> tuple[dict[str, Array], set[str], list[Copy]]:
+    """The outputs, those that are views of `memory`, and the copies that will fill the others."""
     outputs: dict[str, Array] = {}
     copies: list[Copy] = []
-    viewed = set()
+    viewed: dict[Block, str] = {}
     for name, port in plan.lowered.outputs.items():
         offset = plan.layout.offsets[port.block] - plan.layout.status
         view = outputs[name] = np.ndarray(port.shape, port.dtype, memory, offset)
         # A small output must not keep a large block, nor may two outputs be the same memory.
         if lent and view.nbytes * 64 > len(memory) and port.block not in viewed:
-            viewed.add(port.block)
+            viewed[port.block] = name
         else:
             outputs[name] = np.empty(port.shape, port.dtype)
             copies.append((outputs[name], view))
-    return outputs, copies
+    return outputs, set(viewed.values()), copies

@@ -1,0 +1,107 @@
+"""`stream`, on both engines."""
+
+import itertools
+
+import anyio
+import numpy as np
+import pytest
+from engines import assert_right, doubler, encoder, tokens, until
+
+import headrace
+from headrace import BlockingEngine, Engine
+
+pytestmark = pytest.mark.anyio
+
+
+def refilled(count, rows):
+    x = np.empty((rows, 1024), np.float32)
+    for value in range(count):
+        x[...] = value
+        yield x
+    x[...] = np.nan
+
+
+def failing_source():
+    yield from map(tokens, range(3))
+    raise OSError("the disk is gone")
+
+
+async def test_results_keep_the_order_of_batches_of_mixed_sizes():
+    batches = [tokens(seed, *((7, 400) if seed % 3 else (1, 3))) for seed in range(20)]
+    async with Engine.open(encoder(), in_flight=3) as engine, engine.stream(batches) as results:
+        for batch, outputs in zip(batches, [each async for each in results], strict=True):
+            assert_right(outputs, batch)
+
+
+@pytest.mark.parametrize("rows", [1, 512])
+async def test_a_producer_may_refill_one_array(rows):
+    async with Engine.open(doubler()) as engine, engine.stream(refilled(12, rows)) as results:
+        assert [np.unique(outputs["y"]).item() async for outputs in results] == list(range(0, 24, 2))
+
+
+def test_a_producer_may_refill_one_array_when_blocking():
+    with BlockingEngine.open(doubler()) as engine, engine.stream(refilled(12, 512)) as results:
+        assert [np.unique(outputs["y"]).item() for outputs in results] == list(range(0, 24, 2))
+
+
+async def test_a_source_may_wait_for_the_last_result():
+    send, receive = anyio.create_memory_object_stream(1)
+    with send, receive:
+        send.send_nowait([[1.0]])
+        async with Engine.open(doubler()) as engine, engine.stream(receive) as results:
+            for _ in range(5):
+                y = (await anext(results))["y"]
+                with anyio.move_on_after(0.001):
+                    await anext(results)
+                await send.send(y)
+    assert y.item() == 32
+
+
+async def test_an_endless_source_is_read_only_a_little_ahead_and_may_be_left():
+    counter = itertools.count()
+    async with Engine.open(encoder(), in_flight=2) as engine:
+        async with engine.stream(map(tokens, counter)) as results:
+            assert_right(await anext(results), tokens(0))
+            await until(lambda: engine.statistics().completed == 3)
+        assert next(counter) == 3
+        await until(lambda: engine.statistics().in_flight == 0)
+        assert_right(await engine.run(tokens(1)), tokens(1))
+        with pytest.raises(headrace.ClosedError):
+            await anext(results)
+
+
+async def test_an_error_in_the_source_comes_after_the_results_before_it():
+    seen = []
+    async with Engine.open(encoder()) as engine:
+        with pytest.raises(OSError, match="disk"):
+            async with engine.stream(failing_source()) as results:
+                async for outputs in results:
+                    seen.append(outputs)
+    assert len(seen) == 3
+
+
+def test_an_error_in_the_source_comes_after_the_results_before_it_when_blocking():
+    with BlockingEngine.open(encoder()) as engine, engine.stream(failing_source()) as results:
+        for seed in range(3):
+            assert_right(next(results), tokens(seed))
+        with pytest.raises(OSError, match="disk"):
+            next(results)
+
+
+async def test_a_bad_batch_fails_in_its_turn_and_the_stream_goes_on():
+    async with Engine.open(encoder()) as engine, engine.stream([tokens(0), {}, tokens(2)]) as results:
+        assert_right(await anext(results), tokens(0))
+        with pytest.raises(headrace.InputError):
+            await anext(results)
+        assert_right(await anext(results), tokens(2))
+
+
+def test_a_bad_batch_fails_in_its_turn_and_the_stream_goes_on_when_blocking():
+    with BlockingEngine.open(encoder()) as engine, engine.stream([tokens(0), {}, tokens(2)]) as results:
+        assert_right(next(results), tokens(0))
+        with pytest.raises(headrace.InputError):
+            next(results)
+        assert_right(next(results), tokens(2))
+        assert list(results) == []
+    with pytest.raises(headrace.ClosedError):
+        next(results)
