@@ -17,6 +17,7 @@ from . import (
     reductions,
     resize,
     sampling,
+    selection,
     sequences,
     shapes,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "reductions",
     "resize",
     "sampling",
+    "selection",
     "sequences",
     "shapes",
 ]

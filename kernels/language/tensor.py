@@ -7,6 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, cast
 from weakref import WeakValueDictionary
 
@@ -18,7 +19,7 @@ from .errors import Invalid, Unsupported
 from .expression import ZERO, Expr, Index, as_index, constant, flatten, variables
 from .formula import Fetch, Formula, call_on_host
 from .functions import Function, Operand, equal, where
-from .sizes import Size, like, same, varies
+from .sizes import Size, derive, like, same, varies
 from .types import DType, register_type
 
 Shape = tuple[int, ...]
@@ -131,13 +132,16 @@ class Tensor(Operand):
 
     def sizes(self) -> list[int]:
         """The elements of an integer tensor that is `on_host`, to use as sizes."""
+        if self.known or not self.on_host or isinstance(self, Constant):
+            return cast(list[int], self.array().ravel().tolist())
+        # They come through arithmetic that Size does not follow, so the tape repeats that for each batch.
+        nodes = in_order([self], lambda node: not node.known)
+        held = [each for node in nodes if isinstance(node, Constant) for each in node.varying]
+        if held and not any(node.is_varying() for node in nodes):
+            return [derive(Refold(self.key, at, nodes), *held) for at in range(self.size)]
         values: list[int] = self.array().ravel().tolist()
-        if self.known or varies(*values):
-            return values
-        # They came through arithmetic that Size does not follow, but must not be compiled in.
-        held = (each for node in in_order([self]) if isinstance(node, Constant) for each in node.varying)
-        source = next(held, None)
-        return values if source is None else [like(value, source) for value in values]
+        source = next((size for node in nodes for size in (*held, *node.shape) if isinstance(size, Size)), None)
+        return values if source is None or varies(*values) else [like(value, source) for value in values]
 
     def __getitem__(self, index: Expr | int | Sequence[Expr | int]) -> Expr:
         """One element, for use in `compute`."""
@@ -204,6 +208,25 @@ class Constant(Tensor):
         for number, value in enumerate(values[1:], 1):
             result = where(equal(position, number), value, result)
         return result
+
+
+@dataclass(frozen=True)
+class Refold:
+    """One element of the last of `nodes`, given plain values for the Sizes that their constants hold."""
+
+    key: Key
+    position: int
+    nodes: Sequence[Tensor] = field(compare=False)
+
+    def __call__(self, *values: int) -> int:
+        given, arrays = iter(values), dict[Tensor, Array]()
+        for node in self.nodes:
+            if isinstance(node, Constant) and node.varying:
+                flat = [next(given) if isinstance(each, Size) else each for each in node.value.flat]
+                arrays[node] = np.array(flat, node.dtype).reshape(node.shape)
+            else:
+                arrays[node] = node.array() if node.known else node.fold(*map(arrays.__getitem__, node.operands))
+        return int(arrays[self.nodes[-1]].flat[self.position])
 
 
 def tensor(values: Any, dtype: Any = None) -> Constant:

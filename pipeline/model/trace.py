@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Tracer:
             raise NeedsData
         if value.size != 1:
             raise Invalid(f"got the shape {value.shape}, expected one element")
-        return _content(value).sizes()[0]
+        return cast(Tensor, _content(value)).sizes()[0]
 
     def constant(self, value: np.generic) -> Tensor:
         return tensor(value)

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..kernels.language.functions import reinterpretation
 from ..kernels.language.sizes import Size, Tape, static_factor, varies
 from ..kernels.language.tensor import SMALL, Constant, Input, Tensor
-from ..kernels.language.types import DType
+from ..kernels.language.types import FLOAT, INT32, INT64, DType
 from ..kernels.launch import Array
 from .trace import Shown, Value
 
-FEW = 16  # up to this many integers are traced as sizes, so that other values compile nothing
+FEW = 16  # up to this many numbers are traced as sizes, so that other values compile nothing
 INT32_RANGE = range(-(2**31) + 1, 2**31 - 1)
 
 
@@ -33,12 +34,12 @@ def plain(extent: Extent) -> int:
 
 @dataclass(frozen=True)
 class Held:
-    """A tensor in C order. Its `data` is an array, memory on the device, or None if it has `numbers` instead."""
+    """A tensor in C order. Its `data` is an array, memory on the device, or None if `numbers` say it all."""
 
     dtype: DType
     shape: tuple[Extent, ...]
     data: Any = None
-    numbers: tuple[Extent, ...] | None = None  # a few integers that are to be traced as sizes
+    numbers: tuple[Extent, ...] | None = None  # a few integers, or the bits of a few floats, to be traced as sizes
     content: bytes | None = None  # any other elements that the tracer is to see
 
     @classmethod
@@ -46,8 +47,8 @@ class Held:
         return cls(array.dtype, array.shape, array)
 
     def array(self) -> Any:
-        """Its `data`, even if it has `numbers`."""
-        if self.numbers is None:
+        """Its `data`, made from its `numbers` if need be."""
+        if self.data is not None or self.numbers is None:
             return self.data
         return (
             np.array(list(map(plain, self.numbers)), object).astype(self.dtype).reshape(tuple(map(plain, self.shape)))
@@ -56,11 +57,11 @@ class Held:
     def shown(self, name: str) -> "Held":
         """The same tensor, with its elements in the tracer's sight. They must be on the host."""
         array = self.array()
-        if self.dtype.kind != "i" or self.dtype.itemsize < 4 or not 0 < array.size <= FEW:
+        if self.dtype not in (INT32, INT64, FLOAT) or not 0 < array.size <= FEW:
             return Held(self.dtype, array.shape, array, content=array.tobytes())
-        values = enumerate(array.ravel().tolist())
+        values = enumerate(array.ravel().view(INT32 if self.dtype == FLOAT else self.dtype).tolist())
         numbers = tuple(Varying(value, (name, at)) if value in INT32_RANGE else value for at, value in values)
-        return Held(self.dtype, array.shape, numbers=numbers)
+        return Held(self.dtype, array.shape, array, numbers)
 
 
 # A constant stays the lazy tensor that it was, so that it can still be folded and packed.
@@ -142,7 +143,10 @@ class Boundary:
             return tuple(self._enter(leaf_name(name, at), item) for at, item in enumerate(form))
         shape = self._sizes(form.shape)
         if form.numbers is not None:
-            return Constant(np.array(self._sizes(form.numbers), object).reshape(shape), form.dtype)
+            numbers = np.array(self._sizes(form.numbers), object).reshape(shape)
+            if form.dtype == FLOAT:
+                return reinterpretation(FLOAT)(Constant(numbers, INT32))
+            return Constant(numbers, form.dtype)
         if form.content is None:
             self.inputs[name] = Input(name, shape, form.dtype)
         else:
