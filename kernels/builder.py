@@ -17,9 +17,9 @@ from .language.errors import Unsupported
 from .language.expression import TRUE, Expr, Index, constant, flatten, symbol
 from .language.sizes import Size
 from .language.tensor import Constant, Copy, Input, Tensor
-from .language.types import DOUBLE, FLOAT, HALF, DType, c_type, is_float, register_type, suffix
+from .language.types import DOUBLE, FLOAT, HALF, INT32, DType, c_type, is_float, register_type, suffix
 from .language.views import Rearranged
-from .launch import Array, Block, Launch, Source, Weight
+from .launch import STATUS_BYTES, Array, Block, Launch, Source, Weight
 from .precision import stored_type
 from .statements import Statements, first_of_run
 from .target import Settings
@@ -42,6 +42,15 @@ class Generated(Tensor):
         raise NotImplementedError
 
 
+class Entropy(Tensor):
+    """64 bits that are new in every run, and unlike those of any other such tensor."""
+
+    inline = True
+
+    def __init__(self) -> None:
+        super().__init__((), np.dtype(np.uint64))
+
+
 @dataclass(eq=False)
 class Group:
     """What one kernel computes. Only `root` is stored.
@@ -62,7 +71,8 @@ class Shared:
 
     settings: Settings
     blocks: dict[Tensor, Block]
-    status: Block = field(default_factory=lambda: Block("status", "status", 8))
+    status: Block = field(default_factory=lambda: Block("status", "status", STATUS_BYTES))
+    streams: dict[Entropy, int] = field(default_factory=dict)
     checks: dict[str, int] = field(default_factory=dict)
 
 
@@ -150,9 +160,14 @@ class Kernel:
                 form = format_of(stored_type(x, self.settings))
                 source = (self.pointer(x), form.cell)
                 return form.decode(Expr("read", register_type(form.cell), (address_in(x, index), guard), source))
-            return x.element(index, fetch, guard)
+            return self._entropy(x) if isinstance(x, Entropy) else x.element(index, fetch, guard)
 
         return fetch(x, tuple(index), guard)
+
+    def _entropy(self, x: Entropy) -> Expr:
+        stream = self._shared.streams.setdefault(x, len(self._shared.streams))
+        low, high = (Expr("read", INT32, (constant(at), TRUE), (self.status(), INT32)).astype(x.dtype) for at in (2, 3))
+        return high * 2**32 + low + stream
 
     def define(self, name: str, parameters: str, value: Expr, width: int = 1) -> None:
         """Gives the template a function that returns `value`. `parameters` declares the variables in it."""

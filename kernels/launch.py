@@ -11,6 +11,7 @@ Array = npt.NDArray[Any]
 
 # Every block and weight starts at a multiple of this many bytes.
 ALIGNMENT = 256
+STATUS_BYTES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +20,7 @@ class Block:
 
     A `status` block holds two int32 that are zero before a run. A kernel sets the first to the number,
     counted from 1, of a check that the data failed, and the second when a value overflows half precision.
+    Two more follow, which are drawn at random for each run.
     A `carried` block passes between the stages of a batch, so it is a buffer of its own, outside the arena.
     """
 

@@ -5,7 +5,10 @@ from . import (
     arithmetic,
     attention,
     casts,
+    chance,
     convolution,
+    einsum,
+    features,
     grids,
     indexing,
     linear,
@@ -20,6 +23,7 @@ from . import (
     selection,
     sequences,
     shapes,
+    signals,
 )
 from .registry import Operator, find
 
@@ -29,7 +33,10 @@ __all__ = [
     "arithmetic",
     "attention",
     "casts",
+    "chance",
     "convolution",
+    "einsum",
+    "features",
     "find",
     "grids",
     "indexing",
@@ -45,4 +52,5 @@ __all__ = [
     "selection",
     "sequences",
     "shapes",
+    "signals",
 ]

@@ -6,6 +6,7 @@ from ..kernels.language.expression import Expr, Index, checked
 from ..kernels.language.tensor import Tensor, compute, current_label
 from ..kernels.language.types import DOUBLE, is_float
 from ..kernels.language.views import move_axis, permute
+from ..kernels.ordered.determinant import Determinant
 from ..kernels.reduce import total
 from .registry import operator
 
@@ -51,3 +52,10 @@ def grouped_matmul(
     order = (0, 1, 3, 2) if transB and not weights.known else (0, 1, 2, 3)
     y = total(compute((*choices.shape, depth, columns), term, x.dtype, order), [2], keep=False)
     return y if bias is None else y + compute(y.shape, lambda index: bias[chosen[index[:2]], index[2]], x.dtype)
+
+
+@operator("Det")
+def determinant(x: Tensor) -> Tensor:
+    if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+        raise Invalid(f"got the shape {x.shape}, expected square matrices")
+    return Determinant(x)

@@ -28,6 +28,9 @@ MARK = "<!-- `make conformance` writes the rest of this page. -->"
 # Their expected values are draws of NumPy's generator, which the specification does not ask for.
 RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
+# They expect 1.9e-7, the rounding error of NumPy's single-precision transform, where the answer is 0.
+INEXACT = ("test_dft_inverse", "test_dft_inverse_opset19")
+
 
 @cache
 def cases():

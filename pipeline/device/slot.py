@@ -1,5 +1,6 @@
 """A slot: the arena, staging memory and queues of one batch in flight."""
 
+import random
 import struct
 import time
 import weakref
@@ -15,14 +16,14 @@ from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Array, Block
-from headrace.plan.memory import STATUS_BYTES
+from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Array, Block
 from headrace.plan.plan import Plan
 
 # For each input, an array, or arrays to be joined along the first axis.
 Feed = Mapping[str, Array | Sequence[Array]]
 
-_status = struct.Struct("=ii")
+_status = struct.Struct("=iiQ")
+_entropy = random.Random()  # not the application's, whose sequence it may rely on
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
@@ -111,7 +112,7 @@ class Slot:
             began = time.perf_counter_ns()
             memory = self._transfer.open(arena, layout.status + STATUS_BYTES)
             copy_all(_input_copies(plan, feed, memory), layout.status, self.device.copy_threads)
-            _status.pack_into(memory.data, layout.status, 0, 0)
+            _status.pack_into(memory.data, layout.status, 0, 0, _entropy.getrandbits(64))
             on_read()
             staged = time.perf_counter_ns()
 
@@ -123,7 +124,8 @@ class Slot:
                     if into is not None:  # the kernels write straight into the memory that the caller will get
                         source = self._loan_buffer = self.device.buffer_over(into)
                         start = 0
-                        cl.enqueue_fill_buffer(self._queues[0], source, np.int32(0), 0, STATUS_BYTES)
+                        status = np.array([0, _entropy.getrandbits(64)], np.uint64)
+                        cl.enqueue_fill_buffer(self._queues[0], source, status, 0, STATUS_BYTES)
                     binding.point_results_at(source, start)
             events[0] = self._transfer.upload(arena)
             if binding.upload_awaited:
@@ -151,7 +153,7 @@ class Slot:
         try:
             self._download.wait()
             arrived = time.perf_counter_ns()
-            failed_check, overflowed = _status.unpack_from(memory.data)
+            failed_check, overflowed, _ = _status.unpack_from(memory.data)
             outputs, viewed, copies = _output_copies(plan, memory, lent)
             copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
             self._transfer.close()

@@ -11,8 +11,9 @@ import onnx
 import onnx_ir as ir
 
 from ..errors import ModelError
+from ..kernels.builder import Entropy
 from ..kernels.language.errors import Invalid, Unsupported
-from ..kernels.language.tensor import Constant
+from ..kernels.language.tensor import Constant, Tensor, in_order
 from ..kernels.language.types import FLOAT, DType
 from ..ops import Operator, find
 from ..ops.registry import COUNTED
@@ -54,10 +55,17 @@ def _assemble(
     # A fault in a branch counts only if the branch is taken.
     with contextlib.suppress(*() if is_main else (Invalid, Unsupported)):
         Tracer().advance(steps, constants, frozenset())
+    constants = {name: value for name, value in constants.items() if not _is_random(value)}
     steps = [step for step in steps if not all(name in constants for name in step.outputs)]
     on_host = frozenset(name for step in steps for name in step.host)
     constants = {name: constants[name] for name in free_names(steps, results) if name in constants}
     return Body(inputs, tuple(steps), tuple(results), constants, on_host, shape_like(steps))
+
+
+def _is_random(value: Value) -> bool:
+    """Each stage computes a constant anew, and would draw other numbers."""
+    tensors = [value] if isinstance(value, Tensor) else value or ()
+    return any(isinstance(node, Entropy) for node in in_order(tensors, lambda node: not node.on_host))
 
 
 def stored(value: ir.Value) -> Constant:

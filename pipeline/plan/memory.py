@@ -10,10 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headrace.kernels.launch import ALIGNMENT, Block, Lowered
+from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Block, Lowered
 from headrace.plan.queues import Step
-
-STATUS_BYTES = 8
 
 
 @dataclass(frozen=True)
