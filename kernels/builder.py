@@ -190,7 +190,7 @@ class Kernel:
         """Gives the template a function that stores `value` in the root."""
         root = self.group.root
         dtype = stored_type(root, self.settings)
-        form, narrowed = format_of(dtype), dtype == HALF and root.dtype == FLOAT
+        form, narrowed = format_of(dtype), dtype == HALF and root.dtype == FLOAT and not root.from_packed
         place = (self.pointer(root, writes=True), form.cell, address_in(root, root_index))
         body = self._body(form.encode(value), width, lambda body, value: body.store(*place, value, narrowed))
         self._add_function("void", name, parameters, body)

@@ -1,6 +1,6 @@
 """Kernel launches as plain data: what the generators make and the planner takes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -68,6 +68,13 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Staged(Weight):
+    """A weight that `launch` unpacks from other weights, shortly before each use. It has no lasting place."""
+
+    launch: Launch = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
 class Port:
     """A model's input or output on the device: C-ordered, in its declared type."""
 
@@ -85,3 +92,20 @@ class Lowered:
     outputs: dict[str, Port]
     status: Block | None = None
     checks: tuple[str, ...] = ()  # what each failed check means
+
+
+def staged_for(launch: Launch) -> list[Staged]:
+    return [item for item in launch.memory if isinstance(item, Staged)]
+
+
+def with_unpacking(launches: Iterable[Launch]) -> Iterator[Launch]:
+    """The launches, each after those that stage its weights."""
+    for launch in launches:
+        yield from (staged.launch for staged in staged_for(launch))
+        yield launch
+
+
+def weights_of(launches: Iterable[Launch]) -> list[Weight]:
+    """The weights from the host that launches need, to read or to stage others from."""
+    items = (item for launch in with_unpacking(launches) for item in launch.memory)
+    return list(dict.fromkeys(item for item in items if isinstance(item, Weight) and not isinstance(item, Staged)))

@@ -12,6 +12,7 @@ from .language.functions import exp
 from .language.tensor import SMALL, Compute, Constant, Copy, Input, Map, Packed, Tensor, in_order
 from .language.types import FLOAT, HALF, HALF_MAX, DType, is_float
 from .language.views import View
+from .quantized.matrix import PackedMatrix
 from .target import Settings
 
 LARGE_TABLE = 2**16  # elements; smaller constants, such as biases, stay float32 at no real cost
@@ -41,6 +42,8 @@ def _derive(x: Tensor) -> Traits:
         return Traits(counted=x.dtype.itemsize > 1)
     if x.known:
         return Traits(huge=isinstance(x, Constant) and x.size <= SMALL and not _in_range(x))
+    if isinstance(x, PackedMatrix):
+        return Traits(counted=not x.fits_half)
     if isinstance(x, Input):
         return Traits()
     floats = [operand for operand in x.operands if is_float(operand.dtype)]

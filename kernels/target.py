@@ -1,9 +1,11 @@
 """What kernels are made for: a device, and the user's choices, as plain data."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 Core = Literal["vector", "portable", "mma", "wgmma"]
+Dequantize = Literal["auto", "fused", "staged"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,24 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Quantize:
+    """Weights as integers of `bits` bits, with a scale and an offset for each `block` input channels.
+
+    With `block=None`, there is one of each for every output channel.
+    """
+
+    bits: int = 8
+    block: int | None = 64
+
+    def __post_init__(self) -> None:
+        for name, choices in (("bits", (2, 3, 4, 8)), ("block", (None, *(1 << power for power in range(3, 13))))):
+            value = getattr(self, name)
+            if not isinstance(value, Integral | None) or value not in choices:
+                raise ValueError(f"Quantize: got {name}={value!r}, expected one of {', '.join(map(str, choices))}")
+            object.__setattr__(self, name, value and int(value))
+
+
+@dataclass(frozen=True)
 class Settings:
     """A target, and the options that shape its kernels."""
 
@@ -32,3 +52,6 @@ class Settings:
     core: Core
     half: bool = False  # store and multiply float32 tensors in half precision
     algorithm: str = "auto"
+    weights: Quantize | None = None
+    dequantize: Dequantize = "auto"
+    memory_limit: int | None = None

@@ -5,6 +5,7 @@ from headrace.device.discovery import DeviceInfo, devices
 from headrace.engine import Engine
 from headrace.errors import BusyError, ClosedError, DeviceError, Error, InputError, ModelError
 from headrace.graph import Graph
+from headrace.kernels.target import Quantize
 from headrace.plan.plan import PlanInfo
 from headrace.scheduler import Statistics
 from headrace.trace import Trace
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "PlanInfo",
+    "Quantize",
     "Statistics",
     "Trace",
     "devices",

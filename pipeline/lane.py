@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 from headrace.calls import Call, Group, Outputs, WarmUp, divide_outputs, merged_sizes, with_rows
 from headrace.device.device import Executable
-from headrace.device.slot import Feed, Result, Slot
+from headrace.device.slot import Feed, Result
 from headrace.errors import DeviceError, InputError
 from headrace.model.program import Program
 from headrace.model.stage import Stage
@@ -32,7 +32,7 @@ class Lane:
         self.runner = runner
         self.device = runner.device
         self.number = number
-        self.slot = Slot(runner.device, runner.pool, profile=recorder is not None)
+        self.slot = runner.new_slot(profile=recorder is not None)
         self.counts: Counter[str] = Counter()
         self.lock = threading.Lock()
         self.guest: Call | None = None

@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
-from headrace.kernels.target import Core
+from headrace.kernels.target import Core, Dequantize, Quantize
 
 Precision = Literal["fp16", "fp32"]
+Weights = Literal["int8", "int4"] | Quantize
+NAMED_WEIGHTS = {"int8": Quantize(8, 64), "int4": Quantize(4, 64)}
 
 
 class OpenOptions(TypedDict, total=False):
@@ -17,6 +19,9 @@ class OpenOptions(TypedDict, total=False):
 
     device: str | int | Sequence[str | int] | None
     precision: Precision | None
+    weights: Weights | None
+    dequantize: Dequantize
+    memory_limit: int | None
     queues: int | None
     in_flight: int | None
     threads: int | None
@@ -36,6 +41,7 @@ RANGES = {
     "threads": (1, 1 << 16),
     "max_batch": (1, 1 << 20),
     "max_waiting": (0, 1 << 62),
+    "memory_limit": (1, 1 << 62),
 }
 
 
@@ -43,6 +49,9 @@ RANGES = {
 class Options:
     device: str | int | Sequence[str | int] | None = None
     precision: Precision | None = None
+    weights: Weights | None = None
+    dequantize: Dequantize = "auto"
+    memory_limit: int | None = None
     queues: int | None = None
     in_flight: int | None = None
     threads: int | None = None
@@ -55,7 +64,10 @@ class Options:
     profile: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (("precision", (None, *get_args(Precision))), ("core", ("auto", *get_args(Core)))):
+        if not isinstance(self.weights, Quantize | None) and self.weights not in tuple(NAMED_WEIGHTS):
+            raise ValueError(f"weights: got {self.weights!r}, expected 'int8', 'int4' or a headrace.Quantize")
+        named = {"precision": (None, *get_args(Precision)), "core": ("auto", *get_args(Core))}
+        for name, choices in (named | {"dequantize": get_args(Dequantize)}).items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")
         for name, (least, most) in RANGES.items():
@@ -78,6 +90,10 @@ class Options:
     @property
     def devices(self) -> Sequence[str | int | None]:
         return self.device if isinstance(self.device, Sequence) and not isinstance(self.device, str) else [self.device]
+
+    @property
+    def quantize(self) -> Quantize | None:
+        return NAMED_WEIGHTS[self.weights] if isinstance(self.weights, str) else self.weights
 
     @property
     def output_names(self) -> Sequence[str] | None:

@@ -13,12 +13,15 @@ from headrace.calls import with_rows
 from headrace.device import copying
 from headrace.device.device import Device, Executable
 from headrace.device.discovery import Connection, connect, default_cache
+from headrace.device.residency import LimitedSlot, Residency
+from headrace.device.slot import Slot
 from headrace.device.transfer import OutputPool
 from headrace.errors import DeviceError, InputError, ModelError
 from headrace.kernels.launch import Array
 from headrace.kernels.target import Settings
 from headrace.limits import check_shape
 from headrace.model import rows
+from headrace.model.finite import check_finite
 from headrace.model.load import ModelSource, load
 from headrace.model.program import Program
 from headrace.options import Options
@@ -26,6 +29,7 @@ from headrace.plan.plan import Plan, make_plan
 
 PLANS_KEPT = 128
 PROOFS_KEPT = 1024
+USABLE_MEMORY = 0.9  # of a device's; its driver needs the rest
 
 
 class Runner:
@@ -35,10 +39,16 @@ class Runner:
         if core not in target.cores:
             raise DeviceError(f"core {core!r} does not work on {target.name}, which has {', '.join(target.cores)}")
         self.info = replace(connection.info, core=core)
-        self.device = Device(connection, cache, min(copying.THREADS, options.threads or copying.THREADS))
+        limit = _memory_limit(model, connection, options)
+        threads = min(copying.THREADS, options.threads or copying.THREADS)
+        self.device = Device(connection, cache, threads, is_limited=limit is not None)
+        self._residency = None if limit is None else Residency(self.device, limit)
         self.pool = OutputPool(self.device)
         self._options = options
-        self._settings = Settings(target, core, half=options.precision == "fp16", algorithm=options.algorithm)
+        half = options.precision == "fp16"
+        self._settings = Settings(target, core, half, options.algorithm, options.quantize, options.dequantize, limit)
+        if options.quantize:
+            check_finite(model)
         self.program = Program(model, self._settings, options.output_names)
         # For the calls that overflow half precision. The program is made when the first one does.
         self._model = model if self._settings.half else None
@@ -50,6 +60,11 @@ class Runner:
         self._divisions: dict[Hashable, rows.Division | None] = {}
         if self.max_batch > 1:
             rows.check_model(self.program, self.max_batch)
+
+    def new_slot(self, profile: bool) -> Slot:
+        if self._residency is None:
+            return Slot(self.device, self.pool, profile)
+        return LimitedSlot(self.device, self.pool, profile, self._residency)
 
     def find(self, arrays: Mapping[str, Array]) -> Executable | None:
         """What runs this batch, if that needs no work."""
@@ -117,6 +132,15 @@ class Runner:
                     self._model, replace(self._settings, half=False), self._options.output_names
                 )
             return self._wide_program or self.program
+
+
+def _memory_limit(model: ir.Model, connection: Connection, options: Options) -> int | None:
+    """None if none is asked for and the weights surely fit, even where a core keeps them in two planes."""
+    usable = int(connection.info.memory * USABLE_MEMORY)
+    if options.memory_limit is not None:
+        return min(int(options.memory_limit), usable)
+    stored = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return usable if 2 * sum(tensor.nbytes for tensor in stored if tensor is not None) > usable else None
 
 
 def open_runners(source: ModelSource, options: Options) -> list[Runner]:

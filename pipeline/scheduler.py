@@ -32,6 +32,8 @@ class Statistics:
     programs_compiled: int  # from source, not from the cache
     weight_bytes: int
     device_bytes: int
+    streamed_bytes: int  # of weights, sent to the device again for each pass
+    dequantizations: int  # launches on the weights queue
 
 
 class Scheduler:
@@ -161,6 +163,8 @@ class Scheduler:
             **{name: sum(c[name] for c in self._lane_counts) for name in ("batches", "launches", "overflows")},
             programs_compiled=sum(device.programs_compiled for device in self._devices),
             weight_bytes=sum(device.weight_bytes for device in self._devices),
+            streamed_bytes=sum(device.conveyor.streamed_bytes for device in self._devices),
+            dequantizations=sum(device.conveyor.launches for device in self._devices),
             device_bytes=sum(device.device_bytes for device in self._devices),
         )
 

@@ -14,20 +14,21 @@ from headrace.plan.plan import Plan
 from headrace.plan.queues import traffic
 
 BATCHES_KEPT = 1000
+SUPPLY_QUEUES = {"weight upload": "upload queue", "dequantize": "weights queue"}
 
 
 @dataclass(frozen=True)
 class Span:
     """A stretch of work. Times are in seconds from the start of the trace."""
 
-    kind: Literal["host", "upload", "kernel", "download"]
+    kind: Literal["host", "upload", "kernel", "download", "weight upload", "dequantize"]
     label: str
     start: float
     end: float
     batch: int
     device: str
     slot: int
-    queue: int | None = None  # None on the host
+    queue: int | None = None  # None on the host, and on the queues that supply weights to all slots
     kernel: str = ""
     variant: str = ""
     flops: int = 0
@@ -52,12 +53,17 @@ class Trace:
         Path(path).write_text(json.dumps({"traceEvents": list(self._events())}), encoding="utf-8")
 
     def _events(self) -> Iterator[dict[str, Any]]:
+        devices = sorted({span.device for span in self.spans})
+
         def track(span: Span) -> dict[str, int]:
+            if span.kind in SUPPLY_QUEUES:
+                return {"pid": 0, "tid": 1 + list(SUPPLY_QUEUES).index(span.kind) + 2 * devices.index(span.device)}
             return {"pid": span.slot + 1, "tid": 100 * (span.slot + 1) + (0 if span.queue is None else span.queue + 1)}
 
-        for span in {(span.slot, span.queue): span for span in self.spans}.values():
-            lane = "host" if span.queue is None else f"queue {span.queue}"
-            for field, name in (("process_name", f"slot {span.slot} on {span.device}"), ("thread_name", lane)):
+        for span in {track(span)["tid"]: span for span in self.spans}.values():
+            lane = SUPPLY_QUEUES.get(span.kind) or ("host" if span.queue is None else f"queue {span.queue}")
+            owner = "weights" if span.kind in SUPPLY_QUEUES else f"slot {span.slot} on {span.device}"
+            for field, name in (("process_name", owner), ("thread_name", lane)):
                 yield {"ph": "M", "name": field, "args": {"name": name}, **track(span)}
         arrows = itertools.count()
         for span in self.spans:
@@ -102,4 +108,6 @@ class Recorder:
                 else:
                     nbytes = layout.outputs_end - layout.status
                     spans.append(Span("download", "download", *when, bytes=nbytes, waits=waits))
+            for kind, label, nbytes, start, end in timing.supplies:
+                spans.append(Span(kind, label, (start - origin) * 1e-9, (end - origin) * 1e-9, *place, bytes=nbytes))
         return Trace(tuple(spans))

@@ -76,7 +76,7 @@ def in_chunks(x: Tensor, chunk: int, dtype: DType, settings: Settings) -> Tensor
     That axis grows with zeros to a multiple of `chunk`. A copy is made only if `x` does not lie that way already.
     """
     base = locate(x, variables(x.shape)).base
-    is_stored = base.known or not isinstance(base, View | Constant)
+    is_stored = base.known or not (isinstance(base, View | Constant) or base.from_packed)
     if is_stored and stored_type(base, settings) == dtype and has_runs(x, chunk):
         return x
     padded = pad(x, replace(x.shape, x.rank - 1, round_up(x.shape[-1], chunk)))

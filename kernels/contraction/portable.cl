@@ -13,7 +13,11 @@
 // Rows and columns past the edge repeat the last one, and are never stored.
 #define FETCH(k0) \
     EACH_A next_a[i] = load_a(batch, min(m0 + at / (TILE_K / 4), M - 1), (k0) + at % (TILE_K / 4) * 4); \
+{% if b_along_k %}
+    EACH_B next_b[i] = load_b(batch, (k0) + at % (TILE_K / 4) * 4, min(n0 + at / (TILE_K / 4), PADDED_N - 1))
+{% else %}
     EACH_B next_b[i] = load_b(batch, (k0) + at / (TILE_N / 4), min(n0 + at % (TILE_N / 4) * 4, PADDED_N - 4))
+{% endif %}
 
 KERNEL {
     BIND_POINTERS;
@@ -32,7 +36,15 @@ KERNEL {
             column[0] = next_a[i].s0, column[TILE_M + 4] = next_a[i].s1;
             column[2 * (TILE_M + 4)] = next_a[i].s2, column[3 * (TILE_M + 4)] = next_a[i].s3;
         }
+{% if b_along_k %}
+        EACH_B {
+            local value_t *column = (local value_t *)slice_b[side][at % (TILE_K / 4) * 4] + at / (TILE_K / 4);
+            column[0] = next_b[i].s0, column[TILE_N] = next_b[i].s1;
+            column[2 * TILE_N] = next_b[i].s2, column[3 * TILE_N] = next_b[i].s3;
+        }
+{% else %}
         EACH_B slice_b[side][at / (TILE_N / 4)][at % (TILE_N / 4)] = next_b[i];
+{% endif %}
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k0 + TILE_K < K) { FETCH(k0 + TILE_K); }
         {{ "" if cpu else "UNROLL " }}for (int k = 0; k < TILE_K; k++) {

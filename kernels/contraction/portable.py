@@ -79,7 +79,12 @@ class PortableProduct(Tiled):
         kernel.define(
             "load_a", "int batch, int m, int k", kernel.element(a, (batch, m, vector_variable("k", depth, 4))), 4
         )
-        at = (batch, variable("k", depth), vector_variable("n", padded_n, 4))
+        along_k = b.from_packed and b.order[-1] == 1  # as packed words run
+        at = (
+            batch,
+            vector_variable("k", depth, 4 if along_k else 1),
+            vector_variable("n", padded_n, 1 if along_k else 4),
+        )
         kernel.define("load_b", "int batch, int k, int n", kernel.element(b, at), 4)
         ragged = static_factor(self.n) % 4 != 0
         kernel.define_epilogue(
@@ -107,5 +112,6 @@ class PortableProduct(Tiled):
                 flops=self.flops,
                 variant=variant,
                 ragged=ragged,
+                b_along_k=along_k,
             )
         ]

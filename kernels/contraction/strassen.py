@@ -17,7 +17,7 @@ class Halves(Product):
 
 
 def suits_strassen(product: Product, settings: Settings) -> bool:
-    if isinstance(product, Halves) or product.dtype != FLOAT:
+    if isinstance(product, Halves) or product.dtype != FLOAT or product.operands[1].from_packed:
         return False
     if settings.algorithm == "strassen":
         return all(side > 1 for side in (product.m, product.k, product.n))

@@ -2,6 +2,9 @@
 // FRAGMENTS blocks of 64 rows, and K passes through local memory in steps of 128 bytes, AHEAD steps early.
 // Float32 is three TF32 products: each operand is a high part plus a remainder, and only low x low is dropped.
 {% include "primitives.cl" %}
+{% if unpacks %}
+{% include "contraction/unpacking.cl" +%}
+{% endif %}
 
 #define CHUNK (16 / ELEMENT_BYTES)
 #define STEP_K (8 * CHUNK)
@@ -39,12 +42,16 @@ INLINE Corner corner_of(uint tile, uint batches, uint down, uint across) {
             const int m = at.m + row + (int)(item / 8); \
             copy_async(to + row * 128, A + address_a(at.batch, m, k), wanted & m < M & inside_a(at.batch, m, k), REUSED_A); \
         } \
+{% if unpacks %}
+        UNPACK_B(at) \
+{% else %}
         UNROLL for (int plane = 0; plane < PLANES; plane++) UNROLL for (int row = 0; row < TILE_N; row += ROWS_AT_ONCE) { \
             if (TILE_N % ROWS_AT_ONCE && row + item / 8 >= TILE_N) continue; \
             const int n = at.n + column_of(row + item / 8); \
             copy_async(to + (TILE_M + plane * TILE_N + row) * 128, B + address_b(plane, at.batch, n, k), \
                        wanted & (N % TILE_N == 0 || n < N) & inside_b(plane, at.batch, n, k), REUSED_B); \
         } \
+{% endif %}
     } \
     commit_copies(); }
 

@@ -8,9 +8,10 @@ from ..language.functions import Function
 from ..language.sizes import ceil_div, estimate, smaller, static_factor, varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
-from ..language.views import concatenate, permute, reshape
+from ..language.views import broadcast, concatenate, pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
+from ..quantized.matrix import packed_in
 from ..target import Settings
 from .operands import define_location, in_chunks, locate, operand_type
 from .product import Product, Tiled
@@ -35,10 +36,12 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     dtype = operand_type(a, b, settings)
     b = permute(b, (0, 2, 1))
     b = reshape(b, (1, *b.shape))
-    if dtype == FLOAT:
-        high = to_tf32(b)
-        b = concatenate([high, b - high], 0)
-    a, b = (in_chunks(each, 16 // dtype.itemsize, dtype, settings) for each in (a, b))
+    a = in_chunks(a, 16 // dtype.itemsize, dtype, settings)
+    if packed_in(b) is not None:  # the loader unpacks it, and splits it if there are two planes
+        b = broadcast(pad(b, (*b.shape[:3], a.shape[2])), (1 + (dtype == FLOAT), 1, 1, 1))
+    else:
+        b = concatenate([high := to_tf32(b), b - high], 0) if dtype == FLOAT else b
+        b = in_chunks(b, 16 // dtype.itemsize, dtype, settings)
     return TensorProduct(product, a, b, choose_tile(product, dtype == FLOAT, settings))
 
 
@@ -55,7 +58,11 @@ class TensorProduct(Tiled):
         chunk = 16 // dtype.itemsize
         pointer_a = define_location(kernel, "a", "int batch, int m, int k", a, (batch, m), chunk)
         at = (variable("plane", planes), batch, variable("n", self.n))
-        pointer_b = define_location(kernel, "b", "int plane, int batch, int n, int k", b, at, chunk)
+        if unpacks := packed_in(b) is not None:
+            value, pointer_b = kernel.element(b, (*at, vector_variable("k", depth, chunk))), ""
+            kernel.define("load_b", "int batch, int n, int k", value, chunk)
+        else:
+            pointer_b = define_location(kernel, "b", "int plane, int batch, int n, int k", b, at, chunk)
         width = 8 if stored_type(job.group.root, job.settings).itemsize <= 2 else 4
         ragged = static_factor(self.n) % width != 0
         kernel.define_epilogue(
@@ -90,6 +97,7 @@ class TensorProduct(Tiled):
             hopper=resident if wgmma and target.compute_capability else 0,
             wgmma_columns=tile.n if wgmma else 0,
             split=dtype == FLOAT,
+            unpacks=unpacks,
             width=width,
             ragged=ragged,
         )

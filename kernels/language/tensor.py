@@ -86,6 +86,10 @@ class Tensor(Operand):
             and all(operand.known for operand in self.operands)
             and self.size <= 2 * sum(operand.size for operand in self.operands) + 2**16
         )
+        # It is the same in every batch too, but comes from packed weights, and so is only computed on the device.
+        self.from_packed: bool = any(each.from_packed for each in self.operands) and all(
+            each.from_packed or each.known for each in self.operands
+        )
 
     def is_varying(self) -> bool:
         """Whether the node itself holds a Size."""

@@ -53,7 +53,7 @@ class Binding:
                     self._arena_arguments.append((kernel, 2 * index))
                     if item in results:
                         self._result_arguments.append((kernel, 2 * index, offset - plan.layout.status))
-                else:
+                elif item in executable.weights:  # a Passenger finds the others
                     kernel.set_arg(2 * index, executable.weights[item].buffer)
                 kernel._set_arg_buf(2 * index + 1, _ulong(offset))
             for index, scalar in enumerate(launch.scalars, 2 * len(launch.memory)):
@@ -64,7 +64,7 @@ class Binding:
                 self._runs.append((bare, command))
                 bare = []
             else:
-                bare.append(_bare_arguments(command))
+                bare.append(bare_arguments(command))
         self._runs.append((bare, None))
 
     def point_at(self, arena: Any, generation: int) -> None:
@@ -99,7 +99,7 @@ class Binding:
                     queue.flush()  # OpenCL asks for this before another queue waits for the event
 
 
-def _bare_arguments(command: _Command) -> tuple[Any, ...]:
+def bare_arguments(command: _Command) -> tuple[Any, ...]:
     rank = len(command.launch.global_size)
     sizes = [(c_size_t * rank)(*size) for size in (command.launch.global_size, command.launch.local_size)]
     handles = c_void_p(command.queue.int_ptr), c_void_p(command.kernel.int_ptr)

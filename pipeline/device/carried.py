@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,9 @@ class Resident:
 class Store:
     """One slot's. Every method leaves the device idle, as every stage does, so reuse needs no events."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, allocate: Callable[[int], Allocation] | None = None) -> None:
         self._device = device
+        self._allocate = allocate or device.allocate
         self._queue: Any = None
         self._free: dict[int, list[Allocation]] = defaultdict(list)
         self._used: set[Allocation] = set()
@@ -35,7 +36,7 @@ class Store:
         size = max(1 << (nbytes - 1).bit_length(), ALIGNMENT)  # few sizes, so that other lengths find theirs
         size = size if size < self._device.connection.target.max_allocation // 2 else nbytes
         free = self._free[size]
-        allocation = free.pop() if free else self._device.allocate(size)
+        allocation = free.pop() if free else self._allocate(size)
         self._used.add(allocation)
         resident = Resident(allocation, nbytes)
         weakref.finalize(resident, free.append, allocation).atexit = False

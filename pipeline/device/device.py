@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from headrace.device import copying
+from headrace.device.conveyor import Conveyor, Route
 from headrace.device.discovery import Connection, disconnect
 from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Array, Source, Weight
-from headrace.plan.memory import aligned
+from headrace.kernels.launch import ALIGNMENT, Array, Source, Weight, weights_of, with_unpacking
+from headrace.plan.budget import CELLS, footprint
 from headrace.plan.plan import Plan
+from headrace.plan.supply import cut, staging_cell
 
 BUILD_THREADS = min(16, copying.CORES)
 PAGE = 4096
@@ -49,11 +51,14 @@ class Executable:
     programs: dict[Source, Any]
     weights: dict[Weight, Allocation]
     seconds: float = float("inf")  # how long it is expected to take, going by earlier runs
+    route: Route | None = None  # if it has staged weights, and no memory limit
 
 
 class Device:
-    def __init__(self, connection: Connection, cache: Path, copy_threads: int) -> None:
+    def __init__(self, connection: Connection, cache: Path, copy_threads: int, is_limited: bool = False) -> None:
         self.connection = connection
+        self.is_limited = is_limited  # a `Residency` then places the weights
+        self.conveyor = Conveyor()
         self.is_cpu = connection.info.kind == "cpu"
         self.copy_threads = copy_threads
         self.programs_compiled = 0
@@ -82,7 +87,7 @@ class Device:
             raise DeviceError(f"{what} would take {nbytes:,} bytes, but {name} allocates at most {limit:,} at once")
 
     def allocate(self, nbytes: int, *, is_weight: bool = False) -> Allocation:
-        size = aligned(nbytes) + ALIGNMENT  # never empty, and a vector load at the very end stays inside
+        size = footprint(nbytes)
         flags = cl.mem_flags.READ_ONLY if is_weight else cl.mem_flags.READ_WRITE
         with reporting(f"allocating {size:,} bytes"):
             if self.is_cpu and size >= HUGE_PAGE:
@@ -103,17 +108,18 @@ class Device:
     def load(self, plan: Plan, owner: Hashable, signature: Hashable) -> Executable:
         """Builds and uploads, in parallel, whatever the plan lacks. Weights' keys are the `owner`'s own."""
         launches = plan.lowered.launches
-        sources = dict.fromkeys(launch.source for launch in launches)
-        wanted = dict.fromkeys(item for launch in launches for item in launch.memory if isinstance(item, Weight))
+        sources = dict.fromkeys(launch.source for launch in with_unpacking(launches))
+        wanted = dict.fromkeys(weights_of(launches))
         self.check_fits(plan.layout.nbytes, "this batch's tensors")
         for weight in wanted:
             self.check_fits(weight.nbytes, "a weight")
+        wanted = {} if self.is_limited else wanted
         weights = self._resident(wanted, owner)
         if len(weights) < len(wanted) or not all(source in self._programs for source in sources):
             with self._loading, ThreadPoolExecutor(BUILD_THREADS, "headrace-build") as pool:
                 weights = self._resident(wanted, owner)
                 builds = {s: pool.submit(self._build, s) for s in sources if s not in self._programs}
-                uploads = {w: pool.submit(self._upload, w) for w in wanted if w not in weights}
+                uploads = {w: pool.submit(self.upload, w) for w in wanted if w not in weights}
                 try:
                     for source, built in builds.items():
                         self._programs[source], compiled = built.result()
@@ -122,7 +128,12 @@ class Device:
                         weights[weight] = self._weights[owner, weight.key] = uploaded.result()
                 finally:
                     pool.shutdown(cancel_futures=True)
-        return Executable(plan, signature, {source: self._programs[source] for source in sources}, weights)
+        executable = Executable(plan, signature, {source: self._programs[source] for source in sources}, weights)
+        if not self.is_limited and (cell := staging_cell(plan)):
+            with reporting("making room for staged weights"):
+                self.conveyor.make_room(self, cell, CELLS)
+            executable.route = Route(cut(plan, weights, 0), executable.programs, weights, {}, self.connection.unified)
+        return executable
 
     def clock_offset(self) -> int:
         """What to add to the device's timestamps to get `time.perf_counter_ns`."""
@@ -148,7 +159,7 @@ class Device:
     def _build(self, source: Source) -> tuple[Any, bool]:
         return build(self.connection.context, source, self._cache)
 
-    def _upload(self, weight: Weight) -> Allocation:
+    def upload(self, weight: Weight) -> Allocation:
         allocation = self.allocate(weight.nbytes, is_weight=True)
         with reporting("uploading a weight"):
             values = np.asarray(weight.make())

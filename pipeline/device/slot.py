@@ -5,15 +5,18 @@ import struct
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.device.binding import Binding
 from headrace.device.carried import Resident, Store
+from headrace.device.conveyor import Route
 from headrace.device.copying import Copy, copy_all
 from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
+from headrace.device.passenger import Passenger
 from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Array, Block
@@ -32,6 +35,7 @@ class Timing(NamedTuple):
 
     host: list[tuple[str, int, int]]
     steps: list[tuple[int, int]]
+    supplies: list[tuple[Any, str, int, int, int]]  # of a pass that it led: kind, label, bytes, start and end
 
 
 class Result(NamedTuple):
@@ -56,6 +60,7 @@ class Slot:
         self._transfer: Transfer
         self._arena: Allocation | None = None
         self._generation = 0
+        self._route: Route | None = None  # under a memory limit
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
         self._events: dict[int, Any] = {}
         self._carried: Mapping[Block, Resident] | None = None
@@ -68,7 +73,7 @@ class Slot:
     def is_ready(self, executable: Executable) -> bool:
         """Whether `start` can run it with nothing allocated."""
         binding, layout = self._bindings.get(executable), executable.plan.layout
-        if binding is None or binding.generation != self._generation:
+        if binding is None or binding.generation != self._generation or executable.route:
             return False
         size = layout.outputs_end - layout.status
         return not (self._lends(binding, size) and self._pool.would_allocate(size + ALIGNMENT))
@@ -94,7 +99,8 @@ class Slot:
             if self._profile:
                 self.device.clock_offset()
             if executable not in self._bindings:
-                self._bindings[executable] = Binding(executable, self._queues, self._profile)
+                kind = partial(Passenger, self.device) if self._route or executable.route else Binding
+                self._bindings[executable] = kind(executable, self._queues, self._profile)
             self._bindings[executable].point_at(self._arena.buffer, self._generation)
 
     def carry(self, executable: Executable, tensors: Mapping[Block, Resident]) -> None:
@@ -130,6 +136,8 @@ class Slot:
             events[0] = self._transfer.upload(arena)
             if binding.upload_awaited:
                 self._queues[0].flush()
+            if isinstance(binding, Passenger):
+                binding.follow(self._route or executable.route)
             binding.replay(events)
             waits = [events[index] for index in plan.steps[-1].waits]
             self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
@@ -160,7 +168,7 @@ class Slot:
             if self._loan_buffer is not None:
                 self._queues[0].finish()  # the device must be done with the memory before it is the caller's
             inputs = self._staged_inputs(plan) if overflowed else {}
-            timing = self._timing(arrived) if self._profile else None
+            timing = self._timing(self._bindings[executable], arrived) if self._profile else None
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"running a batch failed: {error}") from error
         self._forget()
@@ -207,13 +215,16 @@ class Slot:
             for name, port in plan.lowered.inputs.items()
         }
 
-    def _timing(self, arrived: int) -> Timing:
+    def _timing(self, binding: Binding, arrived: int) -> Timing:
         began, staged, enqueued = self._marks
         host = [("stage", began, staged), ("enqueue", staged, enqueued), ("collect", arrived, time.perf_counter_ns())]
         offset = self.device.clock_offset()
         events = [*self._events.values(), self._download]
         cl.wait_for_events(events)  # all have run, but a driver may be slow to say so of each
-        return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in events])
+        supplies = (
+            [(*each[:3], *each.times(offset)) for each in binding.deliveries] if isinstance(binding, Passenger) else []
+        )
+        return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in events], supplies)
 
 
 def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:

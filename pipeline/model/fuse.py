@@ -14,6 +14,7 @@ from ..kernels.language.expression import ZERO, Index, variables
 from ..kernels.language.sizes import same
 from ..kernels.language.tensor import Compute, Constant, Copy, Input, Map, Shape, Tensor, in_order
 from ..kernels.language.views import Rearranged, View
+from ..kernels.quantized.matrix import PackedMatrix
 from ..kernels.reduce import Reduce
 
 CHEAP = 16  # additions and reads; work up to this is repeated rather than stored
@@ -93,7 +94,7 @@ def fuse(outputs: Sequence[Tensor]) -> list[Group]:
 
 
 def _is_leaf(node: Tensor) -> bool:
-    return node.known or isinstance(node, Input | Constant)
+    return node.known or isinstance(node, Input | Constant | PackedMatrix)
 
 
 def _costs(nodes: Sequence[Tensor]) -> tuple[dict[Tensor, float], set[Tensor]]:

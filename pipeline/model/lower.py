@@ -19,6 +19,7 @@ from ..kernels.window import choose_window
 from .attention import fuse_attention
 from .fuse import fuse
 from .rewrite import rewrite
+from .staging import set_aside
 
 
 def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
@@ -41,6 +42,8 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
             job = Job(group, shared)
             launches += group.anchors[0].generate(job) if group.anchors else generate_map(job)
 
+    unpacked = {block for x, block in blocks.items() if x.from_packed and block.role == "scratch"}
+    launches = set_aside(launches, unpacked) if unpacked else launches
     used = {memory for launch in launches for memory in launch.memory}
     return Lowered(
         tuple(launches),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.kernels.launch import Lowered, Weight
+from headrace.kernels.launch import Lowered, weights_of
 from headrace.kernels.target import Target
 from headrace.plan.memory import Layout, place
 from headrace.plan.queues import Step, schedule, traffic
@@ -49,7 +49,7 @@ class Plan:
 
     def describe(self) -> PlanInfo:
         launches = self.lowered.launches
-        weights = {item for launch in launches for item in launch.memory if isinstance(item, Weight)}
+        weights = weights_of(launches)
         return PlanInfo(
             launches=tuple(
                 LaunchInfo(

@@ -1,0 +1,25 @@
+"""Takes the kernels that only unpack weights out of a batch's launches, so that batches can share them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..kernels.launch import Array, Block, Launch, Staged, Weight
+
+
+def _only_on_device() -> Array:
+    raise AssertionError("a staged weight is made by its launch")
+
+
+def set_aside(launches: Sequence[Launch], unpacked: set[Block]) -> list[Launch]:
+    """The launches that do not write an `unpacked` block, reading a `Staged` weight in place of each."""
+    staged: dict[Block, Staged] = {}
+    rest = []
+    for launch in launches:
+        sources = tuple(item for item in launch.memory if item not in launch.writes)
+        if launch.writes <= unpacked and not launch.scalars and all(isinstance(item, Weight) for item in sources):
+            (block,) = launch.writes
+            staged[block] = Staged((launch.source, sources), block.nbytes, _only_on_device, launch)
+        else:
+            memory = tuple(staged.get(item, item) if isinstance(item, Block) else item for item in launch.memory)
+            rest.append(replace(launch, memory=memory))
+    return rest
