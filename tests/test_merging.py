@@ -105,6 +105,15 @@ SEPARATE = {
         "Concat", g.op("Expand", np.ones((1, 1, 6), np.float32), g.op("Shape", x)), x, axis=1
     ),
     "each row gathered by its number": lambda g, x: g.op("Gather", x, row_numbers(g, x)),
+    "a running sum and the largest": lambda g, x: g.multi_op(
+        "TopK", g.op("CumSum", x, np.array(1)), ints(2), outputs=2
+    )[0],
+    "gathered from all rows laid end to end": lambda g, x: g.op(
+        "Gather", reshaped(g, x, -1), reshaped(g, row_numbers(g, x), -1, 1) * np.array(24) + ints(23, 0, 7)
+    ),
+    "a recurrence": lambda g, x: g.op(
+        "RNN", x, np.full((1, 2, 6), 0.1, np.float32), np.full((1, 2, 2), 0.3, np.float32), hidden_size=2, layout=1
+    ),
     "convolution": lambda g, x: g.conv(x, np.arange(24, dtype=np.float32).reshape(2, 4, 3), padding=1),
 }
 MIXING = {
@@ -113,6 +122,8 @@ MIXING = {
     "MatMul": lambda g, x: g.matmul(reshaped(g, x, -1, 24), reshaped(g, x, -1, 24), transpose_b=True),
     "Slice": lambda g, x: g.op("Slice", x, ints(-1), ints(-(2**62)), ints(0), ints(-1)),
     "Gather": lambda g, x: x + g.op("Gather", x, ints(0)),
+    "CumSum": lambda g, x: g.op("CumSum", x, np.array(0)),
+    "Where": lambda g, x: g.op("Where", reshaped(g, g.op("Less", row_numbers(g, x), ints(1)), -1, 1, 1), x, x * x),
     "Div": lambda g, x: x / g.op("Cast", count(g, x), to=1),
     "Range": lambda g, x: x + reshaped(g, g.op("Cast", row_numbers(g, x), to=1), -1, 1, 1),
     "Concat": lambda g, x: g.op("Concat", x, x, axis=0),
@@ -135,6 +146,14 @@ async def test_a_model_that_keeps_rows_apart_answers_merged_calls_as_it_does_lon
         assert engine.statistics().batches == 2
         for outputs, batch in zip(results, batches, strict=True):
             np.testing.assert_allclose(outputs["y"], (await engine.run(batch))["y"], rtol=1e-5)
+
+
+def test_a_gather_that_reaches_one_past_its_row_is_refused():
+    def body(g, x):
+        return g.op("Gather", reshaped(g, x, -1), reshaped(g, row_numbers(g, x), -1, 1) * np.array(24) + ints(24, 0))
+
+    with pytest.raises(headrace.ModelError, match="max_batch"):
+        BlockingEngine.open(model(body), max_batch=8).__enter__()
 
 
 @pytest.mark.parametrize("operator", MIXING)

@@ -64,6 +64,7 @@ class Device:
         self.programs_compiled = 0
         self.lost: str | None = None  # why
         self._cache = cache
+        self._build_threads = 1 if connection.info.platform == "Oclgrind" else BUILD_THREADS  # its compiler crashes
         self._programs: dict[Source, Any] = {}
         self._weights: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
         self._sizes: dict[weakref.ref[Allocation], tuple[int, bool]] = {}
@@ -116,7 +117,7 @@ class Device:
         wanted = {} if self.is_limited else wanted
         weights = self._resident(wanted, owner)
         if len(weights) < len(wanted) or not all(source in self._programs for source in sources):
-            with self._loading, ThreadPoolExecutor(BUILD_THREADS, "headrace-build") as pool:
+            with self._loading, ThreadPoolExecutor(self._build_threads, "headrace-build") as pool:
                 weights = self._resident(wanted, owner)
                 builds = {s: pool.submit(self._build, s) for s in sources if s not in self._programs}
                 uploads = {w: pool.submit(self.upload, w) for w in wanted if w not in weights}

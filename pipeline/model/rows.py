@@ -5,6 +5,7 @@ every batch, or have one axis that runs over the rows, with each element read fr
 formula in which neither the row's number nor the number of rows appears.
 """
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,20 +13,29 @@ from functools import cache, singledispatch
 
 import numpy as np
 
-from ..errors import InputError, ModelError
+from ..errors import ModelError
+from ..kernels.attention.linear import LinearAttention
 from ..kernels.contraction.convolution import Convolution
 from ..kernels.contraction.product import Product
+from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import TRUE, Expr, Index, constant, divide, linear, symbol, variable, within
 from ..kernels.language.functions import conversion
 from ..kernels.language.sizes import Tape, exact_quotient, same, varies
 from ..kernels.language.tensor import SMALL, Constant, Input, Tensor, holds_size, in_order
-from ..kernels.language.types import INT32, INT64
+from ..kernels.language.types import INT32, INT64, register_type
 from ..kernels.launch import Array
+from ..kernels.ordered.scan import Scan
+from ..kernels.ordered.sort import ArgSort
+from ..kernels.recurrence import Recurrence
 from ..kernels.reduce import Reduce
 from .program import Program
 
 MAX_INLINED = 40  # steps of index arithmetic that are followed
-SAMPLE_SIZES = (32, 224, 1)
+SAMPLE_SIZES = (32, 224, 1, 4096)
+MAX_BOUNDED = 1 << 20  # elements of a constant whose range is looked at
+EVERY = "every"
+
+Read = tuple[Tensor, Index]
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,11 @@ def check_model(program: Program, max_rows: int) -> None:
             arrays[info.name] = np.broadcast_to(np.ones((), info.dtype), shape)
         try:
             prove(program, arrays, names, max_rows)
-        except InputError:
-            continue
-        return
+        except ModelError as error:
+            if not isinstance(error.__cause__, Invalid):  # the sample does not fit the model
+                raise
+        else:
+            return
 
 
 def prove(program: Program, arrays: Mapping[str, Array], names: Collection[str], max_rows: int) -> Division:
@@ -90,37 +102,55 @@ def prove(program: Program, arrays: Mapping[str, Array], names: Collection[str],
 
 
 @singledispatch
-def reads(node: Tensor, index: Index) -> Iterable[tuple[Tensor, Index]] | None:
+def reads(node: Tensor, index: Index) -> Iterable[Read] | None:
     """What one element of a node that has a kernel of its own is made from. None if that is not known."""
     return None
 
 
-def _every(size: int, name: str = "k") -> Expr:
-    return variable(name, size)
+def _at(tensor: Tensor, fixed: Mapping[int, Expr]) -> Read:
+    """The elements at `fixed` on some axes, and anywhere on the others."""
+    return tensor, tuple(fixed.get(axis, variable(f"{EVERY}{axis}", size)) for axis, size in enumerate(tensor.shape))
 
 
 @reads.register
-def _(node: Reduce, index: Index) -> Iterable[tuple[Tensor, Index]]:
-    (x,) = node.operands
-    return [(x, tuple(_every(x.shape[axis], f"k{axis}") if axis in node.axes else i for axis, i in enumerate(index)))]
+def _(node: Reduce, index: Index) -> Iterable[Read]:
+    return [_at(node.operands[0], {axis: each for axis, each in enumerate(index) if axis not in node.axes})]
 
 
 @reads.register
-def _(node: Product, index: Index) -> Iterable[tuple[Tensor, Index]]:
-    (a, b), (batch, m, n), k = node.operands, index, _every(node.k)
-    return [(a, (batch, m, k)), (b, (batch, k, n))]
+def _(node: Product, index: Index) -> Iterable[Read]:
+    (a, b), (batch, m, n) = node.operands, index
+    return [_at(a, {0: batch, 1: m}), _at(b, {0: batch, 2: n})]
 
 
 @reads.register
-def _(node: Convolution, index: Index) -> Iterable[tuple[Tensor, Index]]:
+def _(node: Convolution, index: Index) -> Iterable[Read]:
     x, weights = node.operands
-    return [(x, (index[0], *map(_every, x.shape[1:]))), (weights, tuple(map(_every, weights.shape)))]
+    return [_at(x, {0: index[0]}), _at(weights, {})]
+
+
+@reads.register
+def _(node: Scan, index: Index) -> Iterable[Read]:
+    return [_at(node.operands[0], {0: index[0], 2: index[2]})]
+
+
+@reads.register
+def _(node: ArgSort | LinearAttention, index: Index) -> Iterable[Read]:
+    return [_at(operand, {0: index[0]}) for operand in node.operands]
+
+
+@reads.register
+def _(node: Recurrence, index: Index) -> Iterable[Read]:
+    inputs, parameters, initial, lengths, *weights = node.operands
+    by_row = [_at(inputs, {1: index[2]}), _at(initial, {2: index[2]}), _at(lengths, {0: index[2]})]
+    return [*by_row, *(_at(each, {}) for each in (parameters, *weights))]
 
 
 class _Proof:
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._row = variable("row", rows)
+        self._numbers = itertools.count()
         self._layouts: dict[Tensor, Rows | None] = {}  # None where no element depends on the batch's rows
         # Index arithmetic is judged where it is used: a gather may well read x[row] with a row from a Range.
         self._inlined: dict[Tensor, int] = {}
@@ -144,8 +174,7 @@ class _Proof:
             if not arithmetic:
                 raise self._refusal(node, origin)
             self._suspects[node] = origin
-        followed = all(operand in self._layouts for operand in node.operands)
-        if not holds or (arithmetic and followed and node.dtype.kind == "i"):
+        if not holds or (arithmetic and not node.known and node.dtype.kind == "i"):
             self._inlined[node] = depth
 
     def division(self, name: str, output: Tensor) -> Rows | None:
@@ -186,7 +215,7 @@ class _Proof:
         elif (parts := reads(node, tuple(index))) is not None:
             values = [self._fetch(operand, at, TRUE) for operand, at in parts]
             # Summing even a constant over the rows counts them.
-            values += [each for _, at in parts for each in at if each.kind == "variable" and each.data[0][0] == "k"]
+            values += [each for _, at in parts for each in at if each.kind == "variable" and EVERY in each.data[0]]
         else:
             values = [constant(size) for each in (node, *node.operands) for size in each.shape]
             values += [self._row for operand in node.operands if operand in self._suspects]
@@ -207,8 +236,14 @@ class _Proof:
                 rest.append(self._row)
         else:
             rest = [each for each, size in zip(rest, tensor.shape, strict=True) if not varies(size)]
-        value = symbol("value", tensor.dtype)
-        return value if all(map(_is_free, rest)) else Expr("element", value.dtype, (self._row,))
+        name = f"value{next(self._numbers)}"  # unlike any other, so that no difference or choice simplifies away
+        if not all(map(_is_free, rest)):
+            return Expr("element", register_type(tensor.dtype), (self._row,), name)
+        if tensor.known and tensor.dtype in (INT32, INT64) and 0 < tensor.size <= MAX_BOUNDED:
+            low, high = (int(extreme(tensor.array())) for extreme in (np.min, np.max))
+            if low > -(2**31) and high < 2**31:
+                return (variable(name, high - low + 1) + low).astype(tensor.dtype)
+        return symbol(name, tensor.dtype)
 
 
 def _is_free(x: Expr) -> bool:
@@ -229,7 +264,7 @@ def _as_int32(root: Expr) -> Expr:
             case "constant" if x.dtype == INT64:
                 return constant(x.data)
             case "symbol" if x.dtype == INT64:
-                return symbol("value", INT32)
+                return symbol(x.data[0], INT32)
             case "sum":
                 return linear(zip(args, x.data[0], strict=True), x.data[1])
             case "quotient" | "remainder":
