@@ -29,7 +29,7 @@ def from_wheel(folder):
 
 
 def from_git(folder):
-    return f"git+{ROOT.as_uri()}"
+    return ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older pips want a host
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
