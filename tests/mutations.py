@@ -198,7 +198,7 @@ def try_request(engine, body, length):
 
 
 def outcomes(seeds):
-    """Even seeds mutate a model and odd ones a request. Anything but a result or one of our errors is raised."""
+    """Even seeds mutate a model and odd ones a request. Anything but a result or a refusal is raised."""
     with ExitStack() as stack:
         engine = None
         for seed in seeds:
@@ -210,7 +210,7 @@ def outcomes(seeds):
                 else:
                     try_model(mutated_model(rng))
                 yield "result"
-            except headrace.Error as error:
+            except (headrace.ModelError, headrace.InputError) as error:  # a DeviceError means a kernel that is wrong
                 yield type(error).__name__
             except Exception as error:
                 error.add_note(f"python tests/mutations.py --seed {seed}")

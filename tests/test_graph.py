@@ -17,7 +17,7 @@ def normal(*shape):
     return rng.standard_normal(shape).astype(np.float32).astype(np.float64)
 
 
-@pytest.fixture(params=["onnxruntime"])
+@pytest.fixture(params=["onnxruntime", "headrace"])
 def check(request, tmp_path):
     """Compare a graph's output "y" with what is expected: saved for ONNX Runtime, or on the device."""
 

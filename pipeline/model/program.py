@@ -46,7 +46,7 @@ def _describe(value: ir.Value) -> TensorInfo:
         kind = kind.elem_type
     if sequence := isinstance(kind, ir.SequenceType):
         kind = kind.elem_type
-    if not isinstance(kind, ir.TensorType) or kind.dtype == ir.DataType.STRING:
+    if not isinstance(kind, ir.TensorType) or kind.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
         raise ModelError(f'"{value.name}" has the type {value.type}; only numeric tensors are supported')
     sizes = None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
     shape = None if sizes is None else tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
@@ -77,6 +77,7 @@ class Program:
         self.settings = settings
         self.inputs = tuple(map(_describe, graph.inputs))
         results = [value.name or "" for value in graph.outputs] if outputs is None else list(outputs)
+        results = list(dict.fromkeys(results))
         named = {value.name: value for node in graph for value in node.outputs}
         named |= {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
         if unknown := [name for name in results if name not in named]:

@@ -1,5 +1,6 @@
 """Check that a model's structure is sound and within the limits, before any library walks it."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
@@ -9,6 +10,8 @@ import onnx
 
 from headrace import limits
 from headrace.errors import ModelError
+
+_DISCRETE = re.compile(r"tensor\((u?int\d+|bool)\)")
 
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 _FunctionId: TypeAlias = tuple[str, str, str]
@@ -95,12 +98,19 @@ def check_operators(model: onnx.ModelProto) -> None:
             raise ModelError(f"{node.op_type} is newer than the model's operator set, {version}")
 
 
+def discrete_inputs(op_type: str, version: int) -> dict[int, str]:
+    """The inputs of a standard operator that hold indices, sizes or conditions: their names, by position."""
+    signature = _signature(op_type, version)
+    return signature.discrete_inputs if signature else {}
+
+
 class _Signature(NamedTuple):
     """The parts of a schema that are checked, which are slow to fetch from it."""
 
     inputs: range
     outputs: range
     optional_inputs: list[bool]
+    discrete_inputs: dict[int, str]
     attributes: dict[str, int]
     required: frozenset[str]
 
@@ -114,6 +124,7 @@ def _signature(op_type: str, version: int) -> _Signature | None:
         range(schema.min_input, schema.max_input + 1),
         range(max(schema.min_output, 1), schema.max_output + 1),
         [formal.option == schema.FormalParameterOption.Optional for formal in schema.inputs],
+        {at: formal.name for at, formal in enumerate(schema.inputs) if all(map(_DISCRETE.fullmatch, formal.types))},
         {name: int(cast(int, attribute.type)) for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )

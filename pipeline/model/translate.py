@@ -21,6 +21,7 @@ from . import control
 from .control import inner_name
 from .functions import Definition
 from .steps import Body, Machine, Step, free_names, shape_like
+from .structure import discrete_inputs
 from .trace import Tracer, Value
 
 # A tensor's element type and its shape, with None for what varies or is not known.
@@ -121,7 +122,8 @@ class _Scope:
             if not node.domain and node.op_type in _CONTROL:
                 return _CONTROL[node.op_type](self, step, values)
             if operator := find(node.domain, node.op_type, opset):
-                return _operator_steps(step, operator, values, opset)
+                first, *rest = _operator_steps(step, operator, values, opset)
+                return [first if node.domain else _refusing_floats(first, discrete_inputs(step.kind, opset)), *rest]
             if definition := Definition.of(node, given, opset):
                 return [self._function(step, definition, list(map(_dtype, node.inputs)))]
         except (TypeError, Invalid) as error:
@@ -224,6 +226,18 @@ def _operator_steps(step: Step, operator: Operator, attributes: dict[str, Any], 
         between = inner_name(step, "count"), inner_name(step, "state")
         return [bound(operator, step.inputs, between, attributes), bound(sequel, between, step.outputs, attributes)]
     return [bound(operator, step.inputs, step.outputs, attributes)]
+
+
+def _refusing_floats(step: Step, discrete: Mapping[int, str]) -> Step:
+    """Kernels use these inputs as indices and conditions, which a float would not compile as."""
+
+    def call(machine: Machine, inputs: list[Any]) -> Any:
+        for at, name in discrete.items():
+            if at < len(inputs) and isinstance(inputs[at], Tensor) and "float" in inputs[at].dtype.name:
+                raise Unsupported(f'its input "{name}" is {inputs[at].dtype}, expected integers or booleans')
+        return step.call(machine, inputs)
+
+    return replace(step, call=call) if discrete else step
 
 
 def _loop_step(step: Step, body: Body, types: Sequence[DType | None]) -> Step:
