@@ -19,7 +19,7 @@
     global {{ "" if writes else "const " }}{{ kind }} *restrict {{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
 {% endfor %}
     {% for size in range(sizes) %}, int size{{ size }}{% endfor %})
-#define BIND_POINTERS {% for pointer, kind, writes in pointers %}{{ pointer }} += {{ pointer }}_offset / sizeof({{ kind }}){{ "" if loop.last else ", " }}{% endfor %}
+#define BIND_POINTERS {% for pointer, kind, writes in pointers %}{{ pointer }} = (global {{ kind }} *)((global char *){{ pointer }} + {{ pointer }}_offset){{ "" if loop.last else ", " }}{% endfor %}
 
 #define PARAMETERS {% for pointer, kind, writes in pointers %}global {{ "" if writes else "const " }}{{ kind }} *{{ pointer }}{{ "" if loop.last else ", " }}{% endfor %}{% for size in range(sizes) %}, int size{{ size }}{% endfor %}
 
