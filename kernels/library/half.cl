@@ -33,7 +33,9 @@ INLINE int overflows{{ n }}({{ T }} x) {
 {% if width == 1 %}
     return fabs(x) >= 65520.0f;
 {% elif cpu %}
-    return any(fabs(x) >= 65520.0f);
+    // PoCL's `any` goes lane by lane.
+    const char{{ n }} over = convert_char{{ n }}(fabs(x) >= 65520.0f);
+    return {{ {2: "as_short(over)", 4: "as_int(over)", 8: "as_long(over)", 16: "as_long(over.lo | over.hi)"}[width] }} != 0;
 {% else %}
     float largest = fabs(x.s0);
 {% for i in range(1, width) %}

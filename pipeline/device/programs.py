@@ -18,7 +18,9 @@ OPTIONS = b"-cl-std=CL1.2"
 def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
     """The program, and whether it had to be compiled. Whatever is wrong with the cache only costs time."""
     device = context.devices[0]
-    identity = (device.platform.version, device.name, device.version, device.driver_version)
+    identity: tuple[str, ...] = (device.platform.version, device.name, device.version, device.driver_version)
+    # Intel's runtime can be told to build for an older CPU, and once it loads such a binary it builds all others so.
+    identity += (os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""),)
     key = repr((identity, device.native_vector_width_float, OPTIONS, source.hopper, source.text)).encode()
     path = folder / "programs" / hashlib.sha256(key).hexdigest()
     if binary := read_checked(path):
