@@ -14,7 +14,10 @@ from headrace.options import Options
 from headrace.runner import Runner
 from headrace.trace import Recorder
 
-IN_FLIGHT = {"gpu": 4, "cpu": 2}
+# On a GPU a batch is staged, enqueued, uploaded, run (two at once) and downloaded. Where calls merge,
+# more slots only make for smaller batches.
+IN_FLIGHT = {"gpu": 6, "cpu": 2}
+IN_FLIGHT_MERGING = 4
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Scheduler:
         self._devices = [runner.device for runner in runners]
         self._max_waiting = options.max_waiting
         self._max_batch, self._row_inputs = runners[0].max_batch, runners[0].row_inputs
-        owners = [runner for runner in runners for _ in range(options.in_flight or IN_FLIGHT[runner.info.kind])]
+        owners = [runner for runner in runners for _ in range(options.in_flight or _slots(runner))]
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
         self._working = self.slots  # lanes not set aside with a lost device
@@ -266,6 +269,11 @@ class Scheduler:
         for member in members:
             member.mark_done()
         return following
+
+
+def _slots(runner: Runner) -> int:
+    slots = IN_FLIGHT[runner.info.kind]
+    return min(slots, IN_FLIGHT_MERGING) if runner.max_batch > 1 else slots
 
 
 _open: set[Scheduler] = set()

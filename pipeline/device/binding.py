@@ -3,12 +3,16 @@
 import struct
 from collections.abc import Mapping, Sequence
 from ctypes import c_size_t, c_uint, c_void_p
+from time import perf_counter
 from typing import Any, NamedTuple
 
+from headrace.device.copying import SHARE_BYTES
 from headrace.device.device import Executable
-from headrace.device.driver import bare_enqueue, cl
+from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Launch
+
+STALL_SECONDS = 5e-4
 
 _ulong = struct.Struct("=Q").pack
 
@@ -33,6 +37,8 @@ class Binding:
         self.generation = -1  # of the arena that the arguments point into
         # An output that is an input as well is never written, so it cannot be written elsewhere.
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
+        # The threads that stage the next batch need the GIL to start and to report.
+        self._yields = plan.layout.status >= 2 * SHARE_BYTES
         self._arena_arguments: list[tuple[Any, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []
@@ -84,9 +90,16 @@ class Binding:
 
     def replay(self, events: dict[int, Any]) -> None:
         """Enqueues every launch. `events`, by step, starts with the upload's and gains those that are made."""
+        yields = self._yields
         for bare, command in self._runs:
             for arguments in bare:
-                if code := bare_enqueue(*arguments):
+                if yields:
+                    began = perf_counter()
+                    code = yielding_enqueue(*arguments)
+                    yields = perf_counter() - began < STALL_SECONDS  # a busy thread would stall every launch
+                else:
+                    code = bare_enqueue(*arguments)
+                if code:
                     label = next(c.launch.label for c in self._commands if c.kernel.int_ptr == arguments[1].value)
                     raise DeviceError(f'launching "{label}" failed: {cl.status_code.to_string(code, "error %d")}')
             if command:

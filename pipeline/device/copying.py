@@ -1,5 +1,6 @@
-"""Copies host memory on several threads. One thread moves a fifth of what a GPU's link can take."""
+"""Copies host memory on several threads. One thread moves a tenth of what a GPU's link can take."""
 
+import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -14,10 +15,30 @@ SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
 Copy = tuple[Array, Array]  # to, from
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = max(1, min(8, CORES // 2))
+THREADS = max(1, min(12, CORES * 3 // 4))
 
-# Bare queues: an executor's futures would hold the GIL for a third of the time that the copy takes.
-_jobs: SimpleQueue[tuple[list[Copy], SimpleQueue[Exception | None]]] = SimpleQueue()
+
+class _Job:
+    """One caller's copies. An executor's futures would hold the GIL for a third of the time that they take."""
+
+    def __init__(self, shares: int) -> None:
+        self.error: Exception | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+        self._left = itertools.count(shares - 1, -1)
+
+    def copy(self, share: list[Copy]) -> None:
+        try:
+            for to, source in share:
+                to[...] = source
+        except Exception as error:
+            self.error = error
+        share.clear()  # an idle helper must not keep arrays alive
+        if not next(self._left):
+            self.done.release()
+
+
+_jobs: SimpleQueue[tuple[_Job, list[Copy]]] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 _lock = threading.Lock()
 
@@ -31,12 +52,13 @@ def copy_all(copies: Sequence[Copy], nbytes: int, threads: int) -> None:
         return
     _start_helpers(count - 1)
     mine, *others = _shares(copies, count)
-    done: SimpleQueue[Exception | None] = SimpleQueue()
+    job = _Job(count)
     for share in others:
-        _jobs.put((share, done))
-    for error in [_copy(mine), *(done.get() for _ in others)]:
-        if error:
-            raise error
+        _jobs.put((job, share))
+    job.copy(mine)
+    job.done.acquire()
+    if job.error:
+        raise job.error
 
 
 def _shares(copies: Sequence[Copy], count: int) -> list[list[Copy]]:
@@ -57,17 +79,6 @@ def _shares(copies: Sequence[Copy], count: int) -> list[list[Copy]]:
     return shares
 
 
-def _copy(copies: list[Copy]) -> Exception | None:
-    try:
-        for to, source in copies:
-            to[...] = source
-    except Exception as error:
-        return error
-    finally:
-        copies.clear()  # an idle helper must not keep arrays alive
-    return None
-
-
 def _start_helpers(count: int) -> None:
     with _lock:
         while len(_helpers) < count:
@@ -78,5 +89,5 @@ def _start_helpers(count: int) -> None:
 
 def _help() -> None:
     while True:
-        copies, done = _jobs.get()
-        done.put(_copy(copies))
+        job, share = _jobs.get()
+        job.copy(share)

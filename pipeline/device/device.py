@@ -16,6 +16,7 @@ from headrace.device.conveyor import Conveyor, Route
 from headrace.device.discovery import Connection, disconnect
 from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
+from headrace.device.traffic import Traffic
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, Array, Source, Weight, weights_of, with_unpacking
 from headrace.plan.budget import CELLS, footprint
@@ -59,6 +60,7 @@ class Device:
         self.connection = connection
         self.is_limited = is_limited  # a `Residency` then places the weights
         self.conveyor = Conveyor()
+        self.traffic = Traffic()
         self.is_cpu = connection.info.kind == "cpu"
         self.copy_threads = copy_threads
         self.programs_compiled = 0

@@ -46,19 +46,19 @@ def _remembered_invokers(*arguments: Any, **keywords: Any) -> Any:
 cl.invoker.generate_enqueue_and_set_args = _remembered_invokers
 
 
-def _find_enqueue() -> Any:
+def _find_enqueue(loader: type[ctypes.CDLL]) -> Any:
     """pyopencl asks for an event with every launch, which costs time on the host and on the device.
 
     This is the same entry point, looked up as the dynamic linker did: preloaded libraries first.
     """
     for library in (None, cl._cl.__file__) if os.name == "posix" else ():
         with suppress(AttributeError):
-            # PyDLL keeps the GIL. Giving it up at each launch would let a busy thread stall every one.
-            return ctypes.PyDLL(library).clEnqueueNDRangeKernel
+            return loader(library).clEnqueueNDRangeKernel
     return None
 
 
-bare_enqueue = _find_enqueue()
+bare_enqueue = _find_enqueue(ctypes.PyDLL)  # keeps the GIL
+yielding_enqueue = _find_enqueue(ctypes.CDLL)
 
 _started = _forked = False
 

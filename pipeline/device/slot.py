@@ -17,6 +17,7 @@ from headrace.device.copying import Copy, copy_all
 from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.passenger import Passenger
+from headrace.device.traffic import has_ended
 from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Array, Block
@@ -27,7 +28,6 @@ Feed = Mapping[str, Array | Sequence[Array]]
 
 _status = struct.Struct("=iiQ")
 _entropy = random.Random()  # not the application's, whose sequence it may rely on
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 
 
 class Timing(NamedTuple):
@@ -136,22 +136,25 @@ class Slot:
             events[0] = self._transfer.upload(arena)
             if binding.upload_awaited:
                 self._queues[0].flush()
+            takes_turns = not self.device.connection.unified
             if isinstance(binding, Passenger):
                 binding.follow(self._route or executable.route)
+                takes_turns = False  # batches that share a pass over the weights must all run together
+            elif takes_turns:
+                self.device.traffic.hold_back(self._queues[0])
             binding.replay(events)
             waits = [events[index] for index in plan.steps[-1].waits]
             self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
             self._queues[0].flush()
+            if takes_turns:
+                self.device.traffic.enter(self, self._download)
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"starting a batch failed: {error}") from error
 
     def is_done(self) -> bool:
         """Whether `finish` would not have to wait."""
-        try:
-            return bool(self._download.get_info(_STATUS) <= 0)
-        except cl.Error:
-            return True
+        return has_ended(self._download)
 
     def finish(self, executable: Executable) -> Result:
         """Waits for the device, and takes the outputs."""
@@ -159,6 +162,7 @@ class Slot:
         plan, memory, lent = executable.plan, self._results, self._loan is not None
         layout = plan.layout
         try:
+            self.device.traffic.sleep_until(self._download)
             self._download.wait()
             arrived = time.perf_counter_ns()
             failed_check, overflowed, _ = _status.unpack_from(memory.data)
@@ -199,11 +203,12 @@ class Slot:
         vars(self).pop("_transfer", None)
 
     def _lends(self, binding: Binding, nbytes: int) -> bool:
-        if nbytes <= LEND_BYTES:
-            return False
-        return not self.device.connection.unified or (self.device.is_cpu and binding.results_movable)
+        if not self.device.connection.unified:
+            return nbytes > LEND_BYTES
+        return nbytes > 4 * LEND_BYTES and self.device.is_cpu and binding.results_movable  # it takes more commands
 
     def _forget(self) -> None:
+        self.device.traffic.leave(self)
         self._results = self._download = self._loan = self._loan_buffer = self._carried = None
         self._events.clear()
 

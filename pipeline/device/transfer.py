@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,8 +13,9 @@ from headrace.device.device import Device, host_memory
 from headrace.device.driver import cl
 from headrace.kernels.launch import Array
 
-LEND_BYTES = 256 << 10  # smaller outputs are copied
+LEND_BYTES = 64 << 10  # smaller outputs are copied
 POOL_BYTES = 512 << 20  # the most host memory that an engine lends to outputs, for each device
+POOL_BLOCKS = 64
 
 
 def roomy(nbytes: int) -> int:
@@ -44,7 +45,7 @@ class OutputPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._free: deque[HostBlock] = deque()  # the collector appends on any thread, so no lock may guard it
-        self._nbytes = 0  # free and on loan
+        self._blocks = self._nbytes = 0  # free and on loan
         self._growing = threading.Lock()
         self._queue: Any = None
 
@@ -66,8 +67,9 @@ class OutputPool:
         weakref.finalize(owner, _give_back, weakref.ref(self._free), block).atexit = False
         return owner
 
-    def _has_room(self, nbytes: int, free: Iterable[HostBlock] = ()) -> bool:
-        return self._nbytes - sum(len(block.memory) for block in free) + roomy(nbytes) <= POOL_BYTES
+    def _has_room(self, nbytes: int, free: Collection[HostBlock] = ()) -> bool:
+        kept = self._nbytes - sum(len(block.memory) for block in free)
+        return kept + roomy(nbytes) <= POOL_BYTES and self._blocks - len(free) < POOL_BLOCKS
 
     def _allocate(self, nbytes: int) -> HostBlock | None:
         with self._growing:
@@ -77,6 +79,7 @@ class OutputPool:
             for block in free:
                 if not self._has_room(nbytes) and self._claim(block):
                     self._nbytes -= len(block.memory)
+                    self._blocks -= 1
             if not self._has_room(nbytes):
                 return None
             if self._device.is_cpu:
@@ -85,6 +88,7 @@ class OutputPool:
                 self._queue = self._queue or self._device.queue()
                 memory = pinned(self._device, self._queue, roomy(nbytes))
             self._nbytes += len(memory)
+            self._blocks += 1
             return HostBlock(memory)
 
     def _claim(self, block: HostBlock) -> bool:

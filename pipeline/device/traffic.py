@@ -1,0 +1,47 @@
+"""How the batches in flight on one GPU keep out of each other's way."""
+
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from headrace.device.driver import cl
+
+# Left alone, a GPU shares itself among all its batches, so they end together and it idles while the next
+# ones are staged. Two at a time still fill each other's gaps.
+COMPUTING_AT_ONCE = 2
+LOOK_SECONDS = 1e-4  # between two looks at the device, by whichever of its waiting threads
+
+_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+
+
+def has_ended(event: Any) -> bool:
+    """Whether waiting for it would return, or fail, at once."""
+    try:
+        return bool(event.get_info(_STATUS) <= 0)
+    except cl.Error:
+        return True
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._ends: dict[Hashable, Any] = {}  # for each slot in flight, oldest first: its last command's event
+
+    def hold_back(self, queue: Any) -> None:
+        """Makes what is enqueued next wait for its turn."""
+        if len(self._ends) >= COMPUTING_AT_ONCE and len(ends := list(self._ends.values())) >= COMPUTING_AT_ONCE:
+            cl.enqueue_barrier(queue, wait_for=[ends[-COMPUTING_AT_ONCE]])
+
+    def enter(self, slot: Hashable, end: Any) -> None:
+        """The event's queue must have been flushed."""
+        self._ends[slot] = end
+
+    def sleep_until(self, end: Any) -> None:
+        """Returns when the event has ended, or its batch is the only one.
+
+        A thread that waits in the driver spins on a lock that launches need, and makes each half as slow again.
+        """
+        while (batches := len(self._ends)) > 1 and not has_ended(end):
+            time.sleep(LOOK_SECONDS * batches)
+
+    def leave(self, slot: Hashable) -> None:
+        self._ends.pop(slot, None)
