@@ -103,6 +103,21 @@ def test_a_failure_is_one_line_that_names_its_cause(tmp_path, arguments, message
     assert line.startswith("error: ") and message in line
 
 
+@pytest.mark.parametrize(
+    ("flag", "weights"),
+    [("int8", "int8"), ("int3:16", headrace.Quantize(3, 16)), ("int2:channel", headrace.Quantize(2, None))],
+)
+def test_quantised_weights_are_those_of_the_library(flag, weights):
+    g, x = headrace.Graph(), rng.random((1, 128), np.float32)
+    g.output("y", g.matmul(g.input("x", x.shape), rng.standard_normal((128, 128))))
+    g.save("wide.onnx")
+    np.save("x.npy", x)
+    headrace_("run", "wide.onnx", "x.npy", "--weights", flag, "--memory-limit", "1.5GiB", "-o", "y.npy")
+    with headrace.BlockingEngine.open(g, weights=weights) as quantised, headrace.BlockingEngine.open(g) as plain:
+        np.testing.assert_allclose(np.load("y.npy"), quantised.run(x)["y"], atol=1e-5)
+        assert not np.allclose(np.load("y.npy"), plain.run(x)["y"], atol=1e-4)
+
+
 def test_a_bad_option_is_a_usage_error():
     assert "fp8" in headrace_("run", "m.onnx", "--precision", "fp8", status=2)
 

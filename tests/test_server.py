@@ -43,10 +43,10 @@ def request(**changes):
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, *flags):
     lookup().save(folder / "lookup.onnx")
     command = [sys.executable, "-m", "headrace", "serve", "lookup.onnx", "--port", "0", "--max-request-bytes", "1MB"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, *flags], cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process, process.stdout.readline().split("http://")[1].strip()
         finally:
@@ -55,7 +55,7 @@ def serving(folder):
 
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server")) as (_, address):
+    with serving(tmp_path_factory.mktemp("server"), "--warm-up", "--max-batch", "16") as (_, address):
         yield address
 
 

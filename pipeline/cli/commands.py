@@ -104,6 +104,9 @@ def serve(
     max_request_bytes: Annotated[
         int, typer.Option(parser=parse_bytes, metavar="SIZE", help="Refuse larger bodies.")
     ] = limits.REQUEST_BYTES,
+    warm_up: Annotated[
+        bool, typer.Option("--warm-up", help="Build kernels on a made-up batch before serving.")
+    ] = False,
     *,
     options: OpenOptions,
 ) -> None:
@@ -121,7 +124,9 @@ def serve(
             listener, engines = stack.enter_context(process.listen(host, port)), {}
             for model in models:
                 with display.working(f"Opening {model.name}"):
-                    engines[model.stem] = await stack.enter_async_context(Engine.open(model, **options))
+                    engine = engines[model.stem] = await stack.enter_async_context(Engine.open(model, **options))
+                    if warm_up:
+                        await engine.warm_up(arrays.made_up_batch(engine.inputs, 1, ()))
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
             app = create_app(engines, max_request_bytes=max_request_bytes)
             await process.serve(app, listener, lambda: display.line(f"Serving {', '.join(names)} at {url}"))

@@ -12,6 +12,7 @@ import typer
 
 from headrace.cli import display
 from headrace.errors import Error
+from headrace.kernels.target import Quantize
 from headrace.options import OpenOptions, Options
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -21,6 +22,15 @@ def parse_bytes(text: str | int) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?)?b?", str(text).lower())):
         raise typer.BadParameter(f"got {text!r}, expected a size such as 500MB or 2GiB")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _parse_weights(text: str) -> Quantize | str:
+    if text in ("int8", "int4") or not (match := re.fullmatch(r"int(\d+)(?::(\d+|channel))?", text)):
+        return text
+    try:
+        return Quantize(int(match[1]), None if match[2] == "channel" else int(match[2] or Quantize.block or 0))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 Model = Annotated[Path, typer.Argument(help="An ONNX file.", show_default=False)]
@@ -42,7 +52,12 @@ def _option(kind: Any, text: str, *flags: str, **settings: Any) -> Any:
 ENGINE_FLAGS = {
     "device": _option(list[str], "gpu, cpu, an index or part of a name. Repeat it for several.", "--device", "-d"),
     "precision": _option(str, "fp16 stores and multiplies in half precision."),
-    "weights": _option(str, "Quantise the weights: int8 or int4."),
+    "weights": _option(
+        str,
+        "Quantise: int8, int4, or with a block size, int3:32 or int8:channel.",
+        parser=_parse_weights,
+        metavar="KIND",
+    ),
     "dequantize": _option(str, "auto, fused or staged."),
     "memory_limit": _option(int, "Device memory to stay within, such as 2GB.", parser=parse_bytes, metavar="SIZE"),
     "storage": _option(str, "auto, buffer or image."),
