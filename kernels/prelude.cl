@@ -13,8 +13,11 @@
 #define {{ key }} {{ value }}
 {% endfor %}
 
+// A group of one has no neighbours to vectorise across. Without the hint, Intel's compiler spends most of a build trying.
+#define VECTORISED {{ "__attribute__((vec_type_hint(float16)))" if cpu and local == (1, 1, 1) }}
+
 // A template opens with `KERNEL { BIND_POINTERS;`. Generated functions get every argument through PARAMETERS.
-#define KERNEL kernel __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel( \
+#define KERNEL kernel VECTORISED __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel( \
 {% for pointer, kind, writes in pointers %}
     global {{ "" if writes else "const " }}{{ kind }} *restrict {{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
 {% endfor %}
