@@ -170,3 +170,10 @@ def test_nothing_hangs_on_ctrl_c_after_a_fork_or_at_exit_with_work_in_flight():
         "",
         0,
     )
+
+
+@pytest.mark.parametrize("options", [[], ["--max-batch=4"]])
+def test_a_short_soak_with_cancelled_and_invalid_calls_loses_nothing(options):
+    command = [sys.executable, "-m", "benchmarks.soak", "--calls=1500", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
