@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Literal
 
 Core = Literal["vector", "portable", "mma", "wgmma"]
+Algorithm = Literal["auto", "direct", "paired", "strassen", "winograd"]  # "direct" is none of the others
 Dequantize = Literal["auto", "fused", "staged"]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
-from headrace.kernels.target import Core, Dequantize, Quantize
+from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize
 
 Precision = Literal["fp16", "fp32"]
 Weights = Literal["int8", "int4"] | Quantize
@@ -26,7 +26,7 @@ class OpenOptions(TypedDict, total=False):
     in_flight: int | None
     threads: int | None
     core: Core | Literal["auto"]
-    algorithm: str
+    algorithm: Algorithm
     outputs: str | Sequence[str] | None
     max_batch: int | None
     max_waiting: int
@@ -56,7 +56,7 @@ class Options:
     in_flight: int | None = None
     threads: int | None = None
     core: Core | Literal["auto"] = "auto"
-    algorithm: str = "auto"
+    algorithm: Algorithm = "auto"
     outputs: str | Sequence[str] | None = None
     max_batch: int | None = None
     max_waiting: int = 10_000
@@ -67,7 +67,8 @@ class Options:
         if not isinstance(self.weights, Quantize | None) and self.weights not in tuple(NAMED_WEIGHTS):
             raise ValueError(f"weights: got {self.weights!r}, expected 'int8', 'int4' or a headrace.Quantize")
         named = {"precision": (None, *get_args(Precision)), "core": ("auto", *get_args(Core))}
-        for name, choices in (named | {"dequantize": get_args(Dequantize)}).items():
+        named |= {"dequantize": get_args(Dequantize), "algorithm": get_args(Algorithm)}
+        for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")
         for name, (least, most) in RANGES.items():

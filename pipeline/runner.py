@@ -26,6 +26,7 @@ from headrace.model.load import ModelSource, load
 from headrace.model.program import Program
 from headrace.options import Options
 from headrace.plan.plan import Plan, make_plan
+from headrace.turns import brief_turns
 
 PLANS_KEPT = 128
 PROOFS_KEPT = 1024
@@ -40,7 +41,9 @@ class Runner:
             raise DeviceError(f"core {core!r} does not work on {target.name}, which has {', '.join(target.cores)}")
         self.info = replace(connection.info, core=core)
         limit = _memory_limit(model, connection, options)
-        threads = min(copying.THREADS, options.threads or copying.THREADS)
+        # Beside a GPU, some cores are left for the threads that drive it.
+        threads = min(copying.MOST_THREADS, options.threads or copying.CORES)
+        threads = threads if target.kind == "cpu" else min(threads, max(1, copying.CORES * 3 // 4))
         self.device = Device(connection, cache, threads, is_limited=limit is not None)
         self._residency = None if limit is None else Residency(self.device, limit)
         self.pool = OutputPool(self.device)
@@ -86,7 +89,7 @@ class Runner:
         kind = self.program.signature(with_rows(arrays, self.row_inputs, 1))
         with suppress(KeyError):
             return self._divisions[kind]
-        with self._preparing:
+        with self._preparing, brief_turns():
             if kind not in self._divisions:
                 if len(self._divisions) >= PROOFS_KEPT:
                     self._divisions.clear()
@@ -105,7 +108,7 @@ class Runner:
         key = (program, signature)
         if found := self._kept(key):
             return found
-        with self._preparing:
+        with self._preparing, brief_turns():
             if found := self._kept(key):
                 return found
             executable = self._executables[key] = self.device.load(self._plan(program, signature), program, signature)
@@ -126,7 +129,7 @@ class Runner:
             return None
 
     def widened(self) -> Program:
-        with self._preparing:
+        with self._preparing, brief_turns():
             if self._wide_program is None and self._model is not None:
                 self._wide_program = Program(
                     self._model, replace(self._settings, half=False), self._options.output_names
@@ -143,6 +146,7 @@ def _memory_limit(model: ir.Model, connection: Connection, options: Options) -> 
     return usable if 2 * sum(tensor.nbytes for tensor in stored if tensor is not None) > usable else None
 
 
+@brief_turns()
 def open_runners(source: ModelSource, options: Options) -> list[Runner]:
     cache = default_cache() if options.cache_dir is None else Path(options.cache_dir).expanduser()
     model = load(source)

@@ -96,6 +96,24 @@ def test_copies_shared_among_threads_are_complete(threads):
         assert all(np.array_equal(to, source) for to, source in copies)
 
 
+async def test_a_batch_that_overflows_half_precision_runs_again_from_what_was_staged(either_transfer):
+    g = headrace.Graph()
+    mixing = np.eye(32, dtype=np.float32)
+    g.output("y", g.matmul(g.op("Relu", g.matmul(g.input("x", ("rows", 32)), mixing * 64)), mixing / 64))
+    values = [1, 4096, 2, 8192, 3]
+
+    def refilled():
+        x = np.empty((16, 32), np.float32)
+        for value in [*values, 0]:
+            x[...] = value
+            if value:
+                yield x
+
+    async with Engine.open(g, precision="fp16") as engine, engine.stream(refilled()) as results:
+        assert [np.unique(outputs["y"]).item() async for outputs in results] == values
+        assert engine.statistics().overflows == 2
+
+
 async def test_a_bad_call_harms_no_other():
     batches = [tokens(seed) for seed in range(12)]
     batches[3]["ids"][1, 2] = VOCABULARY
@@ -241,6 +259,7 @@ def test_a_trace_has_a_track_for_each_queue_and_an_arrow_for_each_event(tmp_path
     ("options", "error", "message"),
     [
         ({"precision": "half"}, ValueError, "precision: got 'half'"),
+        ({"algorithm": "winogard"}, ValueError, "algorithm: got 'winogard'"),
         ({"in_flight": 0}, ValueError, "in_flight: got 0"),
         ({"queues": 1.5}, ValueError, "queues: got 1.5"),
         ({"device": []}, ValueError, "device: got"),

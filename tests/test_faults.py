@@ -27,6 +27,7 @@ CALLS = {
     "write": (cl._cl, "_enqueue_write_buffer", True),
     "read": (cl._cl, "_enqueue_read_buffer", True),
     "launch": (binding, "bare_enqueue", False),
+    "launch with an event": (cl, "enqueue_nd_range_kernel", False),
     "flush": (cl.CommandQueue, "flush", False),
     "wait": (cl.Event, "wait", False),
 }
@@ -59,7 +60,7 @@ def test_a_failed_call_to_the_driver_fails_one_batch_and_the_engine_goes_on(kind
         use_staging_memory(monkeypatch)
     batches = [tokens(0), tokens(1), tokens(2, 7, 400), tokens(3, 7, 400)]
     for victim in range(0, 100):
-        with BlockingEngine.open(encoder(), queues=1) as engine:
+        with BlockingEngine.open(encoder(), queues=1, profile=name == "enqueue_nd_range_kernel") as engine:
             errors = 0
             with monkeypatch.context() as patch:
                 failed = fail(patch, owner, name, (victim * victim // 2).__eq__)
