@@ -15,7 +15,7 @@ from .registry import choose, operator
 
 
 def _builtin(name: str, numpy: Any, cost: int = 16) -> Function:
-    return Function(name, f"{name}({{0}})", numpy, cost=cost)
+    return Function(name, f"{name}({{0}})", numpy, cost=cost, magnifies=name in ("sin", "cos", "tan", "ceil", "rint"))
 
 
 def _integer_power(base: Any, exponent: Any) -> Any:
@@ -29,7 +29,7 @@ power = Function("power", "pow({0}, {1})", np.power, cost=32)
 integer_power = Function("power", "integer_power({0}, {1})", _integer_power, vectors=False, library="power", cost=32)
 copy_sign = Function("copy_sign", "copysign({0}, {1})", np.copysign)
 truncated_modulo = Function(
-    "fmod", "fmod({0}, {1})", np.fmod, "truncated_modulo_{T}({0}, {1})", library="integers", cost=16
+    "fmod", "fmod({0}, {1})", np.fmod, "truncated_modulo_{T}({0}, {1})", library="integers", cost=16, magnifies=True
 )
 
 UNARY = {"Abs": f.absolute, "Neg": f.negate, "Floor": f.floor, "Sqrt": f.sqrt, "Exp": f.exp, "Log": f.log}

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
-
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import Tensor
-from ..kernels.language.types import INT64, is_float
+from ..kernels.language.tensor import MAX_ELEMENTS, Tensor
+from ..kernels.language.types import INT32, INT64, is_float
 from ..kernels.language.views import iota, reshape
+from ..kernels.ordered.sort import sort_key
 from ..kernels.reduce import mean, reduce, softmax, total
 from .arithmetic import as_float
 from .registry import Numbers, axes_of, axis_of, operator
@@ -69,10 +68,15 @@ def position_of(extreme: Function, x: Tensor, axis: int, last: bool = False) -> 
     length = x.shape[axis]
     if length == 0:
         raise Invalid(f"axis {axis} is empty")
-    found = f.equal(x, reduce(extreme, x, [axis]))
-    found = found | f.is_nan(x) if is_float(x.dtype) else found
-    places = f.where(found, iota(length, axis, x.rank), 0 if last else np.iinfo(np.int32).max)
-    return reduce(f.maximum if last else f.minimum, places, [axis])
+    x = as_float(x) if is_float(x.dtype) else x
+    key = sort_key(x if extreme is f.maximum else -x if is_float(x.dtype) else f.bitwise_not(x))
+    places = iota(length, axis, x.rank)
+    ranks = places if last else MAX_ELEMENTS - places
+    if key.dtype == INT32:  # a key and a rank fit in one word, so one pass does
+        best = reduce(f.maximum, f.shift_left(key.astype(INT64), 32) + ranks.astype(INT64), [axis]).astype(INT32)
+    else:
+        best = reduce(f.maximum, f.where(f.equal(key, reduce(f.maximum, key, [axis])), ranks, 0), [axis])
+    return best if last else MAX_ELEMENTS - best
 
 
 def _arg(extreme: Function, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:

@@ -58,6 +58,11 @@ def check(name, **options):
         expected = [_as_array(each) for each in expected]
         if RANDOM.match(name):
             assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
+        elif name in INEXACT:
+            exact = np.fft.ifft(inputs[0].astype(float) @ [1, 1j], axis=1)
+            Runner.assert_similar_outputs(
+                [np.float32(np.stack([exact.real, exact.imag], -1))], found, case.rtol, case.atol
+            )
         else:
             assert [isinstance(each, list) and len(each) for each in found] == [
                 isinstance(each, list) and len(each) for each in expected
@@ -74,7 +79,7 @@ def outcome(name):
         return "wrong", str(error)
     except Exception as error:
         return "failed", repr(error)
-    return "random" if RANDOM.match(name) else "passed", ""
+    return "random" if RANDOM.match(name) else "inexact" if name in INEXACT else "passed", ""
 
 
 def operator_of(name):
@@ -91,12 +96,16 @@ def write_page(results):
         operators[operator_of(name)].append(result)
     lines = [
         f"Of the {len(results):,} node tests in onnx {onnx.__version__}, on {headrace.devices()[0].name}:\n",
-        "| Passed | Refused with `ModelError` | Random | Wrong answer | Other error |",
-        "| --- | --- | --- | --- | --- |",
-        "| " + " | ".join(f"{counts[each]:,}" for each in ("passed", "refused", "random", "wrong", "failed")) + " |\n",
+        "| Passed | Refused with `ModelError` | Random | Inexact | Wrong answer | Other error |",
+        "| --- | --- | --- | --- | --- | --- |",
+        "| "
+        + " | ".join(f"{counts[each]:,}" for each in ("passed", "refused", "random", "inexact", "wrong", "failed"))
+        + " |\n",
         "The random ones expect draws of NumPy's generator. They run, and only their shapes and types are checked: "
         + ", ".join(f"`{name}`" for name, (state, _) in results.items() if state == "random")
         + ".\n",
+        "The inexact ones expect 1.9e-7, a rounding error of NumPy's, where the answer is 0. They are checked "
+        "against a float64 transform at the same tolerance: " + ", ".join(f"`{name}`" for name in INEXACT) + ".\n",
         "| Operator | Passed | Why not the rest |",
         "| --- | --- | --- |",
     ]

@@ -32,6 +32,7 @@ class Function:
     vectors: bool = True  # whether the code is right for vectors too
     library: str | None = None  # a file in kernels/library that `code` calls, rendered for each width
     cost: int = 1  # roughly, in additions
+    magnifies: bool = False  # whether rounding a large operand can change the result altogether
     on_sizes: bool = False  # whether `numpy` works on arrays of Size objects
 
     @overload
@@ -149,7 +150,7 @@ minimum = Function("minimum", "minimum_{T}({0}, {1})", np.minimum, "min({0}, {1}
 
 less = Function("less", "{0} < {1}", np.less, result=BOOL, on_sizes=True)
 less_equal = Function("less_equal", "{0} <= {1}", np.less_equal, result=BOOL, on_sizes=True)
-equal = Function("equal", "{0} == {1}", np.equal, result=BOOL, on_sizes=True)
+equal = Function("equal", "{0} == {1}", np.equal, result=BOOL, magnifies=True, on_sizes=True)
 is_nan = Function("is_nan", "isnan({0})", np.isnan, result=BOOL)
 logical_and = Function("logical_and", "{0} & {1}", np.logical_and)
 logical_or = Function("logical_or", "{0} | {1}", np.logical_or)
@@ -164,7 +165,7 @@ shift_right = Function("shift_right", "{0} >> {1}", np.right_shift)
 where = Function("where", "{0} ? {1} : {2}", np.where, on_sizes=True)
 
 absolute = Function("absolute", "fabs({0})", np.abs, "convert_{T}(abs({0}))", on_sizes=True)
-floor = Function("floor", "floor({0})", np.floor, "{0}")
+floor = Function("floor", "floor({0})", np.floor, "{0}", magnifies=True)
 sqrt = Function("sqrt", "sqrt({0})", np.sqrt, cost=4)
 exp = Function("exp", "exp_{T}({0})", np.exp, double="exp({0})", library="exp", cost=8)
 log = Function("log", "log({0})", np.log, cost=16)
@@ -202,10 +203,12 @@ def conversion(source: DType, target: DType) -> Function:
         sign = 0 if target.name.startswith("u") else 1 << bits - 1
         code = f"(({code} & ({{T}}){(1 << bits) - 1}) ^ ({{T}}){sign}) - ({{T}}){sign}"
     on_sizes = target.kind == "i" and target.itemsize >= 4
-    return Function("convert", code, fold, result=target, library=library, on_sizes=on_sizes)
+    return Function(
+        "convert", code, fold, result=target, library=library, magnifies=not is_float(target), on_sizes=on_sizes
+    )
 
 
 @cache
 def reinterpretation(target: DType) -> Function:
     """The function that takes a register's bits as another register type of the same size."""
-    return Function("reinterpret", "as_{T}({0})", lambda x: x.view(target), result=target)
+    return Function("reinterpret", "as_{T}({0})", lambda x: x.view(target), result=target, magnifies=True)

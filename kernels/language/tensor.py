@@ -60,6 +60,7 @@ class Tensor(Operand):
     priority = 1
     inline: ClassVar[bool] = False  # whether `element` can compute it inside another kernel
     foldable: ClassVar[bool] = False  # whether `fold` can compute it on the host
+    exact = False  # what follows would magnify its rounding; `precision.mark_exact` decides
     keeps_rounding = True  # whether half precision suits the result of its kernel; statistics say no
     _key: Key | None = None
 

@@ -9,7 +9,8 @@ import numpy as np
 from ..builder import Generated, Job, Kernel
 from ..language import functions as f
 from ..language import views
-from ..language.expression import Expr, symbol, variable, vector_variable
+from ..language.expression import symbol, variable, vector_variable
+from ..language.functions import T
 from ..language.sizes import ceil_div, estimate
 from ..language.tensor import Tensor, settle
 from ..language.types import INT32, INT64, is_float, register_type
@@ -44,7 +45,7 @@ def _passes(length: int, k: int, target: Target) -> Iterator[Pass]:
         count = pieces * run
 
 
-def _key(x: Expr, descending: bool) -> Expr:
+def sort_key(x: T, descending: bool = False) -> T:
     """A signed integer that sorts as x does. The zeros are equal, and a NaN is greater than all else."""
     kind = INT64 if x.dtype.itemsize == 8 else INT32
     limits = np.iinfo(kind)
@@ -89,7 +90,7 @@ class ArgSort(Generated):
             kernel, result = Kernel(job), None
             for lanes in () if source else sorted({1, width}):
                 element = kernel.element(x, (row, vector_variable("at", length, lanes)))
-                kernel.define(f"key{lanes}", "int row, int at", _key(element, self.descending), lanes)
+                kernel.define(f"key{lanes}", "int row, int at", sort_key(element, self.descending), lanes)
             if each is passes[-1]:
                 at, position = (row, variable("at", k)), symbol("position", INT32)
                 kernel.define_store("finish", "int row, int at, int position", at, position)

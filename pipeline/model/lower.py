@@ -13,7 +13,7 @@ from ..kernels.contraction.cores import choose_kernel
 from ..kernels.language.tensor import Copy, Input, Tensor
 from ..kernels.launch import Block, Launch, Lowered, Port
 from ..kernels.map import generate_map
-from ..kernels.precision import stored_type
+from ..kernels.precision import mark_exact, stored_type
 from ..kernels.target import Settings
 from ..kernels.window import choose_window
 from .attention import fuse_attention
@@ -26,6 +26,8 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     """The result's sizes may still vary: `evaluate` makes them plain."""
     results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
     results = rewrite(results, lambda node: fuse_attention(node, settings))
+    if settings.half:
+        mark_exact(results)
     results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
     groups = join_chains(fuse(results), results, settings)
 

@@ -22,6 +22,8 @@ def rewrite(outputs: Sequence[Tensor], rule: Callable[[Tensor], Tensor]) -> list
             if key not in distinct:
                 current_label.set(current.label)
                 replacement = rule(current)
+                if current.exact and not replacement.known:
+                    replacement.exact = True
                 distinct[key] = current if replacement is current else visit(replacement)
             done[node] = distinct[key]
             done.setdefault(distinct[key], distinct[key])
