@@ -171,19 +171,19 @@ class Kernel:
 
     def define(self, name: str, parameters: str, value: Expr, width: int = 1) -> None:
         """Gives the template a function that returns `value`. `parameters` declares the variables in it."""
-        body = self._body(value, width, lambda body, value: body.lines.append(f"return {body.value(value)};"))
+        body = self._body((value,), width, lambda body, value: body.lines.append(f"return {body.value(value)};"))
         self._add_function(c_type(value.dtype, width), name, parameters, body)
 
-    def _body(self, value: Expr, width: int, finish: Callable[[Statements, Expr], None]) -> Statements:
+    def _body(self, values: tuple[Expr, ...], width: int, finish: Callable[..., None]) -> Statements:
         body = Statements(self, width)
-        if self.settings.target.kind == "cpu" and (fast := without_borders(value, width)):
+        if self.settings.target.kind == "cpu" and (fast := without_borders(values, width)):
             branch = Statements(self, width)
-            finish(branch, fast[1])
+            finish(branch, *fast[1])
             body.lines += [f"if ({body.scalar(fast[0])}) {{", *(f"    {line}" for line in branch.lines), "} else {"]
-            finish(body, value)
+            finish(body, *values)
             body.lines.append("}")
         else:
-            finish(body, value)
+            finish(body, *values)
         return body
 
     def define_store(self, name: str, parameters: str, root_index: Index, value: Expr, width: int = 1) -> None:
@@ -191,8 +191,8 @@ class Kernel:
         root = self.group.root
         dtype = stored_type(root, self.settings)
         form, narrowed = format_of(dtype), dtype == HALF and root.dtype == FLOAT and not root.from_packed
-        place = (self.pointer(root, writes=True), form.cell, address_in(root, root_index))
-        body = self._body(form.encode(value), width, lambda body, value: body.store(*place, value, narrowed))
+        pointer, values = self.pointer(root, writes=True), (address_in(root, root_index), form.encode(value))
+        body = self._body(values, width, lambda body, at, value: body.store(pointer, form.cell, at, value, narrowed))
         self._add_function("void", name, parameters, body)
 
     def root_index(self, index: Sequence[Expr]) -> Index:

@@ -1,35 +1,48 @@
-"""A fast path for vectors that lie wholly on one side of every border, such as a padding's or a concatenation's."""
+"""A fast path for vectors that cross no border, such as a padding's, a concatenation's or the end of a row."""
 
 from functools import cache
 
 from .language import functions
-from .language.expression import Expr, all_of, linear, terms_of
+from .language.expression import Expr, all_of, divide, linear, terms_of
+from .language.sizes import same
 from .language.types import INT32
 
 
-def _at_lane(x: Expr, lane: int) -> Expr | None:
-    """An index at one lane, if it changes linearly from lane to lane."""
+def _split(x: Expr) -> tuple[Expr, int] | None:
+    """An index at the first lane, and its step from lane to lane, if that is even."""
     terms, offset = terms_of(x)
-    if any(term.lanes and term.kind != "lane" for term in terms):
+    if x.bounds is None or any(term.lanes and term.kind != "lane" for term in terms):
         return None
-    offset += lane * sum(factor for term, factor in terms.items() if term.lanes)
-    return linear([(term, factor) for term, factor in terms.items() if not term.lanes], offset)
+    step = sum(factor for term, factor in terms.items() if term.lanes)
+    return linear([(term, factor) for term, factor in terms.items() if not term.lanes], offset), step
 
 
-def without_borders(value: Expr, width: int) -> tuple[Expr, Expr] | None:
-    """A condition, and a form of `value` for where it holds, in which no comparison of indices differs by lane."""
+def without_borders(values: tuple[Expr, ...], width: int) -> tuple[Expr, tuple[Expr, ...]] | None:
+    """A condition, and forms of `values` for where it holds, in which indices are compared and divided once."""
     conditions: list[Expr] = []
 
     @cache
     def visit(x: Expr) -> Expr:
         if not x.lanes or not x.args:
             return x
-        if x.kind == "call" and x.data is functions.less and x.args[0].dtype == INT32:
-            first, last = (_at_lane(x.args[0] - x.args[1], lane) for lane in (0, width - 1))
-            if first is not None and last is not None and first.bounds is not None:
-                conditions.append(((first < 0) & (last < 0)) | ~((first < 0) | (last < 0)))
-                return first < 0
-        return Expr(x.kind, x.dtype, tuple(map(visit, x.args)), x.data)
+        args = tuple(map(visit, x.args))
+        if x.kind == "sum":
+            return linear(zip(args, x.data[0], strict=True), x.data[1])
+        if x.kind == "call" and x.data is functions.less and args[0].dtype == INT32:
+            if found := _split(args[0] - args[1]):
+                first, last = found[0] < 0, found[0] + found[1] * (width - 1) < 0
+                conditions.append((first & last) | ~(first | last))
+                return first
+        elif x.kind in ("quotient", "remainder") and (found := _split(args[0])):
+            if same(found[1], 1) and x.data >= 2 * width:
+                quotient, remainder = divide(found[0], x.data)
+                conditions.append(remainder + (width - 1) < x.data)
+                return quotient if x.kind == "quotient" else remainder + (args[0] - found[0])
+        elif x.kind == "call" and x.data is functions.where and not args[0].lanes and x.dtype == INT32:
+            if _split(args[1]) and not _split(args[2]):  # the usual index, and one for the edges
+                conditions.append(args[0])
+                return args[1]
+        return Expr(x.kind, x.dtype, args, x.data)
 
-    plain = visit(value)
-    return (all_of(conditions), plain) if conditions else None
+    plain = tuple(map(visit, values))
+    return (all_of(dict.fromkeys(conditions)), plain) if conditions else None

@@ -7,7 +7,10 @@ KERNEL {
 {% if not ragged %}
         compute_vector(row, column);
 {% else %}
-{% if not short %}
+{% if cpu and not short %}
+        if (COLUMNS >= WIDTH) compute_vector(row, min(column, COLUMNS - WIDTH));
+        else
+{% elif not short %}
         if (column + WIDTH <= COLUMNS) compute_vector(row, column);
         else
 {% endif %}

@@ -3,7 +3,7 @@
 import math
 
 from .builder import Job, Kernel
-from .language.expression import ZERO, Expr, Index, unflatten, variable, vector_variable
+from .language.expression import ZERO, Expr, Index, sliding_variable, unflatten, variable, vector_variable
 from .language.sizes import ceil_div, estimate, same, static_factor, varies
 from .language.tensor import Tensor
 from .launch import Launch
@@ -33,11 +33,14 @@ def generate_map(job: Job) -> list[Launch]:
     axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
     width = vector_width(root, job.settings)
 
+    # On a CPU, a row's last vector overlaps the one before it.
+    column = sliding_variable if target.kind == "cpu" else vector_variable
+
     def index(split: int, width: int) -> Index:
         """Rows are the axes before `split`, and columns the rest."""
         rows, columns = (math.prod(root.shape[axis] for axis in part) for part in (axes[:split], axes[split:]))
         found = in_memory_order(variable("row", rows), root, axes[:split])
-        found |= in_memory_order(vector_variable("column", columns, width), root, axes[split:])
+        found |= in_memory_order(column("column", columns, width), root, axes[split:])
         return tuple(found.get(axis, ZERO) for axis in range(root.rank))
 
     # One long row wastes no lanes. But where a vector that crosses a real row could not be read at once, rows are kept.

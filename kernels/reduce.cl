@@ -29,7 +29,23 @@ KERNEL {
 {% set combine = "combine%d_%d" % (i, split.row_width) %}
 
         {{ vector(kind, width) }} part{{ i }}_{{ width }} = start{{ i }}(row);
-        EACH_VECTOR part{{ i }}_{{ width }} = combine{{ i }}_{{ width }}(part{{ i }}_{{ width }}, term{{ i }}(row, column{{ totals(i) }}));
+{% set part, join = "part%d_%d" % (i, width), "combine%d_%d" % (i, width) %}
+{% set term = "%sterm%d(row, column%s)" % ("kept[trip] = " if keeps == i else "", i, totals(i)) %}
+{% if keeps == i %}
+        {{ vector(kind, width) }} kept[{{ kept_trips }}];
+{% endif %}
+{% if cpu %}
+        {  // four chains take turns, since each step must wait for the one before
+            {{ vector(kind, width) }} a = {{ part }}, b = a, c = a;
+            EACH_VECTOR {
+                const {{ vector(kind, width) }} next = {{ join }}({{ part }}, {{ term }});
+                {{ part }} = a, a = b, b = c, c = next;
+            }
+            {{ part }} = {{ join }}({{ join }}({{ part }}, a), {{ join }}(b, c));
+        }
+{% else %}
+        EACH_VECTOR {{ part }} = {{ join }}({{ part }}, {{ term }});
+{% endif %}
 {% for size in (8, 4, 2, 1) if size < split.column_width %}
         {{ vector(kind, size) }} part{{ i }}_{{ size }} = combine{{ i }}_{{ size }}(part{{ i }}_{{ size * 2 }}.lo, part{{ i }}_{{ size * 2 }}.hi);
 {% endfor %}
@@ -56,7 +72,7 @@ KERNEL {
 
         if (wanted >= ROWS) return;
 {% if spreads %}
-        EACH_VECTOR finish(row, column{{ totals(kinds | length) }});
+        EACH_VECTOR finish(row, column{{ totals(kinds | length) }}{{ "" if keeps is none else ", kept[trip]" }});
 {% if ragged %}
         EACH_SINGLE finish_single(row, column{{ totals(kinds | length) }});
 {% endif %}

@@ -12,11 +12,11 @@ import numpy as np
 
 from .builder import Generated, Job, Kernel
 from .language import functions
-from .language.expression import ZERO, Expr, Index, constant, symbol, vector_variable
+from .language.expression import ZERO, Expr, Index, constant, replaced, symbol, vector_variable
 from .language.functions import Function
 from .language.sizes import ceil_div, estimate, largest_dividing, rough, same, static_factor, varies
 from .language.tensor import Tensor, settle
-from .language.types import BOOL, DType, c_type, is_float, register_type
+from .language.types import BOOL, FLOAT, DType, c_type, is_float, register_type
 from .language.views import reshape
 from .launch import Array, Launch
 from .map import in_memory_order, vector_width
@@ -24,6 +24,8 @@ from .target import Settings
 
 UNROLLED_TRIPS = 25
 CPU_WORK = 16384  # elements for each work item
+CPU_KEPT = 1 << 18  # floats of a row's terms
+COSTLY = 8  # additions
 
 
 class Reduce(Generated):
@@ -102,6 +104,8 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
     column_width = max((each for each in widths if varies(columns) or each <= columns), default=1) if along else 1
     trips = ceil_div(max(1, estimate(columns)), column_width)
     if target.kind == "cpu":
+        if along and kept and not varies(columns) and columns < width:  # short rows, side by side
+            row_width, column_width, trips = largest_dividing(rows, widths), 1, columns
         return Split(row_width, column_width, 1, 1, 1 << (CPU_WORK // (trips * width)).bit_length())
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
@@ -133,11 +137,14 @@ def _generate(job: Job) -> Launch:
         return tuple((row | column).get(axis, ZERO) for axis in range(x.rank))
 
     totals: dict[Tensor, Expr] = {}
+    width_of_term, costly = split.column_width * split.row_width, None
     declared, column_widths = "int row, int column", {"": split.column_width} | ({"_single": 1} if ragged else {})
     for number, reduction in enumerate(reductions):
         for name, column_width in column_widths.items():
             term = kernel.element(reduction.operands[0], index(column_width), totals)
             kernel.define(f"term{number}{name}", declared, term, column_width * split.row_width)
+            if not name and term.dtype == FLOAT and term.kind == "call" and term.data.cost >= COSTLY:
+                costly = number, term
         for width in (1, 2, 4, 8, 16):
             if width <= split.column_width or width == split.row_width:
                 a, b = (symbol(name, reduction.dtype, width > 1) for name in "ab")
@@ -147,9 +154,16 @@ def _generate(job: Job) -> Launch:
         kernel.define(f"start{number}", "int row", start, split.column_width * split.row_width)
         totals[reduction] = symbol(f"total{number}", reduction.dtype, split.row_width > 1)
         declared += f", {c_type(reduction.dtype, split.row_width)} total{number}"
+    # A CPU has room to keep a softmax's exponentials, rather than work them out again.
+    may_keep = job.settings.target.kind == "cpu" and group.spreads and columns * split.row_width <= CPU_KEPT
+    kept_term = costly if may_keep else None
     for name, each in column_widths.items() if group.spreads else [("", None)]:
         at, width = kernel.root_index(index(each)), (each or 1) * split.row_width
-        kernel.define_store(f"finish{name}", declared, at, kernel.element(group.root, at, totals), width)
+        value, parameters = kernel.element(group.root, at, totals), declared
+        if kept_term and not name:
+            value = replaced(value, kept_term[1], symbol("kept", FLOAT, width > 1))
+            parameters += f", {c_type(FLOAT, width)} kept"
+        kernel.define_store(f"finish{name}", parameters, at, value, width)
 
     trips = ceil_div(columns // split.column_width, split.lanes)
     constants = {
@@ -174,5 +188,7 @@ def _generate(job: Job) -> Launch:
         along=not kept or (bool(reduced) and x.order.index(reduced[-1]) > x.order.index(kept[-1])),
         ragged=ragged,
         spreads=group.spreads,
+        keeps=kept_term and kept_term[0],
+        kept_trips=kept_term and (CPU_KEPT // width_of_term if varies(trips) else max(1, trips)),
         unrolled=not varies(trips) and trips <= UNROLLED_TRIPS,
     )

@@ -9,10 +9,13 @@ from .language.expression import TRUE, Expr, is_nonnegative, linear, multiple_of
 from .language.functions import Function, where
 from .language.sizes import Size, same
 from .language.types import BOOL, DOUBLE, FLOAT, HALF, INT32, DType, c_type, is_float, suffix
+from .target import Settings
 
 
 class Scope(Protocol):
     """What statements need from the kernel around them."""
+
+    settings: Settings
 
     def size(self, size: int) -> str: ...
     def include(self, library: str, dtype: DType, width: int) -> None: ...
@@ -175,6 +178,8 @@ class Statements:
         if width == 1:
             text = f"{pointer}[{at}]"
         else:
+            # A CPU may be reading the caller's own array, which starts anywhere, and it gains nothing by knowing.
+            aligned &= self.scope.settings.target.kind != "cpu"
             text = f"*(global const {kind} *)({pointer} + {at})" if aligned else f"vload{width}(0, {pointer} + {at})"
         return text if guard is TRUE else f"{self.scalar(guard, lane)} ? {text} : ({kind})0"
 

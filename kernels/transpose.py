@@ -9,7 +9,7 @@ from .language.types import BOOL, c_type, register_type
 from .launch import Launch
 from .statements import first_of_run
 
-BLOCK_ELEMENTS = 1 << 14  # for each work item
+BLOCK_ELEMENTS = 1 << 13  # long enough runs of the input for the hardware to fetch ahead
 
 
 def gathers(value: Expr) -> int:
@@ -64,7 +64,7 @@ def generate_transpose(job: Job) -> Launch | None:
         position = variable("p", size - width + 1) * side + vector_variable("q", side * width, width)
         at = index(along, *unflatten(position, (size, side)))
     kernel.define_store("store", f"int row, int p, int q, {kind} value", at, symbol("value", root.dtype, True), width)
-    block = 4 * width if side == width else BLOCK_ELEMENTS // (side * width) * width
+    block = BLOCK_ELEMENTS // (side * width) * width
     constants: dict[str, int | str] = {"ALONG": size, "ACROSS": across, "BLOCK": block, "SIDE": side, "WIDTH": width}
     constants |= {"vector_t": kind, "TRANSPOSE": f"transpose_{kind}"}
     groups = root.size // (size * across) * ceil_div(size, block)

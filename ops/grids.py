@@ -60,9 +60,12 @@ def _extended(x: Tensor, shape: Sequence[int], before: Sequence[int], mode: str)
     if any(own == 0 and size != 0 for own, size in zip(old, shape, strict=True)):
         raise Invalid(f"cannot extend the empty shape {old} to {tuple(shape)}")
 
+    def source(at: Expr, size: int) -> Expr:
+        return f.where((at >= 0) & (at < size), at, border(at, size))  # so that the inside is read in whole vectors
+
     def locate(index: Index) -> list[Expr]:
         axes = zip(index, before, old, shape, strict=True)
-        return [at if same(own, size) else border(at - gap, own) for at, gap, own, size in axes]
+        return [at if same(own, size) else source(at - gap, own) for at, gap, own, size in axes]
 
     return settle(views.View(x, shape, locate))
 

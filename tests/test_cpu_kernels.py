@@ -221,3 +221,35 @@ def test_the_cpu_transposes_and_pads(shape, axes):
     x, pads = normal(*shape), [0] * (len(shape) - 1) + [2]
     y, _ = run(lambda g, x: g.op("Transpose", g.op("Pad", x, np.array(pads * 2)), perm=axes), x, device="cpu")
     np.testing.assert_array_equal(y, np.pad(x, list(zip(pads, pads, strict=True))).transpose(axes))
+
+
+@CPU
+@pytest.mark.parametrize("shape", [(96, 10), (7, 5), (3, 4099), (5, 21, 48)])
+def test_the_cpus_softmax_takes_rows_of_any_length(shape):
+    x = normal(*shape) * 5
+    y, _ = run(lambda g, x: g.op("Softmax", x, axis=1), x, device="cpu")
+    powers = np.exp(x.astype(np.float64))
+    np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
+@CPU
+def test_large_inputs_are_read_in_place_wherever_they_start():
+    g = headrace.Graph()
+    g.output("y", g.op("Sub", g.input("a", (300, 400)), g.input("b", (300, 400))))
+    memory = normal(3 * 120_000)
+    memory.flags.writeable = False
+    a, b, overlapping = (memory[start : start + 120_000].reshape(300, 400) for start in (1, 240_000, 6))
+    with headrace.BlockingEngine.open(g, device="cpu") as engine:
+        for x, y in [(a, b), (a, overlapping), (b, a[::-1]), (b, b), (a[::-1], a), (b, a)]:
+            np.testing.assert_array_equal(engine.run({"a": x, "b": y})["y"], x - y)
+
+        def refill():
+            for number in range(6):
+                reused[...] = number
+                yield {"a": reused, "b": b}
+
+        reused = np.empty_like(a)
+        with engine.stream(refill()) as results:
+            for number, outputs in enumerate(results):
+                np.testing.assert_array_equal(outputs["y"], number - b)
+        assert number == 5

@@ -10,6 +10,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -127,6 +128,16 @@ def sliding_variable(name: str, size: int, width: int) -> Expr:
     if static_factor(size) % width == 0:
         return vector_variable(name, size, width)
     return variable(name, size - width + 1) + Expr("lane", INT32, (), width)
+
+
+def replaced(x: Expr, old: Expr, new: Expr) -> Expr:
+    """x with `new` wherever it has `old`."""
+
+    @cache
+    def visit(part: Expr) -> Expr:
+        return new if part is old else Expr(part.kind, part.dtype, tuple(map(visit, part.args)), part.data)
+
+    return visit(x)
 
 
 def symbol(name: str, dtype: DType, vector: bool = False) -> Expr:

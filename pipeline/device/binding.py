@@ -6,6 +6,7 @@ from ctypes import c_size_t, c_uint, c_void_p
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from headrace.device.borrowing import worth_borrowing
 from headrace.device.copying import SHARE_BYTES
 from headrace.device.device import Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
@@ -42,6 +43,8 @@ class Binding:
         self._arena_arguments: list[tuple[Any, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []
+        self._input_arguments: dict[Block, list[tuple[Any, int]]] = {}
+        self.borrowable = worth_borrowing(lowered)
         self._commands: list[_Command] = []
         # Runs of launches that need no event, each followed by one that does.
         self._runs: list[tuple[list[tuple[Any, ...]], _Command | None]] = []
@@ -57,6 +60,8 @@ class Binding:
                 elif isinstance(item, Block):
                     offset = plan.layout.offsets[item]
                     self._arena_arguments.append((kernel, 2 * index))
+                    if item.role == "input":
+                        self._input_arguments.setdefault(item, []).append((kernel, 2 * index))
                     if item in results:
                         self._result_arguments.append((kernel, 2 * index, offset - plan.layout.status))
                 elif item in executable.weights:  # a Passenger finds the others
@@ -81,6 +86,11 @@ class Binding:
     def point_carried_at(self, buffers: Mapping[Block, Any]) -> None:
         for kernel, index, block in self._carried_arguments:
             kernel.set_arg(index, buffers[block])
+
+    def point_input_at(self, block: Block, buffer: Any, offset: int) -> None:
+        for kernel, index in self._input_arguments.get(block, ()):
+            kernel.set_arg(index, buffer)
+            kernel._set_arg_buf(index + 1, _ulong(offset))
 
     def point_results_at(self, buffer: Any, start: int) -> None:
         """Moves the status words and the outputs that follow them."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.device.binding import Binding
+from headrace.device.borrowing import Borrowed, borrow
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Route
 from headrace.device.copying import Copy, copy_all
@@ -64,6 +65,7 @@ class Slot:
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
         self._events: dict[int, Any] = {}
         self._carried: Mapping[Block, Resident] | None = None
+        self._borrowed: dict[str, Borrowed] = {}
         self._download: Any = None
         self._results: Array | None = None
         self._loan: Array | None = None
@@ -110,16 +112,22 @@ class Slot:
             self._bindings[executable].point_carried_at({b: each.allocation.buffer for b, each in tensors.items()})
 
     def start(self, executable: Executable, feed: Feed, on_read: Callable[[], None], may_block: bool) -> None:
-        """Copies the inputs, says so, and enqueues the upload, the launches and the download."""
+        """Copies the inputs, says so, and enqueues the upload, the launches and the download.
+
+        If an input is borrowed instead, `on_read` is not called: the arrays are needed until the run ends.
+        """
         assert self._arena is not None
         plan, binding, arena, events = executable.plan, self._bindings[executable], self._arena.buffer, self._events
         layout = plan.layout
         try:
             began = time.perf_counter_ns()
+            if binding.borrowable and self.device.is_cpu and not isinstance(binding, Passenger):
+                feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.status + STATUS_BYTES)
             copy_all(_input_copies(plan, feed, memory), layout.status, self.device.copy_threads)
             _status.pack_into(memory.data, layout.status, 0, 0, _entropy.getrandbits(64))
-            on_read()
+            if not self._borrowed:
+                on_read()
             staged = time.perf_counter_ns()
 
             source, start, size = arena, layout.status, layout.outputs_end - layout.status
@@ -202,6 +210,17 @@ class Slot:
         self._arena = None
         vars(self).pop("_transfer", None)
 
+    def _borrow(self, plan: Plan, binding: Binding, feed: Feed) -> Feed:
+        """Points the kernels at the arrays that they can read in place, and gives the rest."""
+        assert self._arena is not None
+        for name, port in binding.borrowable.items():
+            if borrowed := borrow(self.device.connection.context, port, feed[name]):
+                self._borrowed[name] = borrowed
+                binding.point_input_at(port.block, borrowed.buffer, borrowed.offset)
+            else:
+                binding.point_input_at(port.block, self._arena.buffer, plan.layout.offsets[port.block])
+        return {name: () if name in self._borrowed else arrays for name, arrays in feed.items()}
+
     def _lends(self, binding: Binding, nbytes: int) -> bool:
         if not self.device.connection.unified:
             return nbytes > LEND_BYTES
@@ -211,6 +230,7 @@ class Slot:
         self.device.traffic.leave(self)
         self._results = self._download = self._loan = self._loan_buffer = self._carried = None
         self._events.clear()
+        self._borrowed.clear()
 
     def _staged_inputs(self, plan: Plan) -> dict[str, Array]:
         assert self._arena is not None
@@ -218,7 +238,7 @@ class Slot:
         return {
             name: np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block])
             for name, port in plan.lowered.inputs.items()
-        }
+        } | {name: each.array for name, each in self._borrowed.items()}
 
     def _timing(self, binding: Binding, arrived: int) -> Timing:
         began, staged, enqueued = self._marks
