@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import CORES, ROOT, corners, interfaces, opening, overlap, profiling, speed
+from . import CORES, ROOT, corners, interfaces, opening, overlap, profiling, quantized, speed
 from .models import catalog, skeleton
 from .models.store import MINILM, Store
 from .operators import CASES
@@ -180,6 +180,22 @@ def trace(
 def overlap_command(files: list[Path]) -> None:
     """Say whether saved traces show an upload, a kernel and a download at one instant, and two branches together."""
     finish(itertools.chain.from_iterable(map(overlap.overlaps, files)), None)
+
+
+@app.command("quantized")
+def quantized_command(
+    context: typer.Context,
+    device: Device,
+    part: Annotated[str, typer.Option(help="Only these: row,vit,streamed.")] = "",
+    trace_file: Annotated[Path, typer.Option("--trace", help="For the streamed run.")] = ROOT / "build/streamed.json",
+    option: Options = None,
+    rounds: Rounds = 3,
+    json_file: Json = None,
+) -> None:
+    """Packed weights against plain ones, and streamed ones against resident."""
+    trace_file.parent.mkdir(parents=True, exist_ok=True)
+    where = setup(context, device, option, rounds)
+    finish(quantized.measure(where, choose(part, quantized.PARTS), trace_file.resolve()), json_file)
 
 
 @app.command("open")
