@@ -24,7 +24,7 @@ from .timing import ROTATION, rotation, time_ways
 
 PARTS = ("row", "vit", "streamed")
 LAYERS = 6
-WIDTH, ROWS = {"gpu": 8192, "cpu": 4096}, {"gpu": 4096, "cpu": 256}
+WIDTH, ROWS = {"gpu": 8192, "cpu": 4096}, {"gpu": 4096, "cpu": 128}
 H100_BYTES_PER_SECOND = 3.35e12
 # Against the float32 model. These only catch gross faults: the tests compare with the dequantised weights.
 VIT_ERRORS = {None: 1e-2, "int8": 5e-2, "int4": 0.5}

@@ -34,10 +34,15 @@ def test_gpu_cores_unpack(core, dequantize, precision, bits, block):
 
 @pytest.mark.parametrize(
     ("m", "k", "n", "bits", "block"),
-    [(1, 8192, 24, 4, 64), (1, 700, 1001, 8, None), (3, 1000, 37, 2, 16), (2, 333, 50, 3, 8), (13, 512, 19, 4, 16)],
+    [(1, 8192, 24, 4, 64), (1, 700, 1001, 8, None), (3, 1000, 37, 2, 16), (2, 333, 50, 3, 8), (7, 512, 19, 4, 16)],
 )
 def test_few_rows_take_the_matrix_vector_path(m, k, n, bits, block):
     check_product(m, k, n, bits, block, "few rows", core="portable")
+
+
+@pytest.mark.parametrize(("m", "bits", "block"), [(1, 4, 64), (2, 8, 32), (5, 2, None)])
+def test_few_rows_in_half_precision(m, bits, block):
+    check_product(m, 1000, 40, bits, block, "few rows", core="wgmma", precision="fp16")
 
 
 @pytest.mark.parametrize(("precision", "m", "k", "n"), [(None, 1, 1003, 77), ("fp16", 5, 2048, 40)])

@@ -86,14 +86,14 @@ def test_nothing_is_streamed_if_it_all_fits():
 
 
 def test_the_error_says_how_much_is_needed(peak):
-    batch = MODEL.batch(20)
-    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=100_000) as engine:
-        with pytest.raises(headrace.DeviceError, match="memory_limit is 100,000 bytes") as refusal:
-            engine.run(batch)
-    needed = int(re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", ""))
-    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=needed - 1) as engine:
-        with pytest.raises(headrace.DeviceError, match=f"{needed:,}"):
-            engine.run(batch)
+    def needed_under(limit):
+        refused = pytest.raises(headrace.DeviceError, match=f"memory_limit is {limit:,} bytes")
+        with headrace.BlockingEngine.open(MODEL.graph, memory_limit=limit) as engine, refused as refusal:
+            engine.run(MODEL.batch(20))
+        return int(re.search(r"at least ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+
+    needed = needed_under(100_000)
+    assert needed_under(needed - 1) == needed
     with headrace.BlockingEngine.open(MODEL.graph, memory_limit=needed, profile=True) as engine:
         check_stream(engine, [20] * 5)
         with pytest.raises(headrace.DeviceError, match="at least"):

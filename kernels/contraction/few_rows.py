@@ -12,22 +12,20 @@ from ..target import Settings, Target
 from .operands import in_chunks, operand_type
 from .product import Product, Tiled
 
-MOST_ROWS, MOST_PACKED_ROWS = 8, 16
+MOST_ROWS = 8
 SHALLOWEST = 128  # below this K, most of a group would be idle
-COLUMNS = {1: 8, 2: 8, 4: 4, 8: 4}  # for each number of rows, the most that registers have room for
-LANES = 128
+COLUMNS, PACKED_COLUMNS = 4, 8  # packed weights take more, to share the work on each value of a row
+MOST_LANES = 256
+TRIPS = 2  # along K, where there are lanes enough. Short groups end together; long ones leave the device half idle
 
 
 def suits(product: Product, settings: Settings) -> bool:
     b = product.operands[1]
-    matrix = packed_in(b)
-    if settings.core == "vector" or product.dtype not in (FLOAT, HALF) or settings.target.max_group_size < 2 * LANES:
+    if settings.core == "vector" or product.dtype not in (FLOAT, HALF) or settings.target.max_group_size < MOST_LANES:
         return False
-    if matrix is None:
-        return b.known and product.k >= SHALLOWEST and estimate(product.m) <= MOST_ROWS
-    packing = matrix.packing
-    regular = packing.zero_type == HALF and (packing.block % 8 == 0 or packing.block == product.k)
-    return regular and product.k >= SHALLOWEST and estimate(product.m) <= MOST_PACKED_ROWS
+    matrix = packed_in(b)
+    readable = b.known if matrix is None else matrix.packing.block % 8 == 0 or matrix.packing.block == product.k
+    return readable and product.k >= SHALLOWEST and estimate(product.m) <= MOST_ROWS
 
 
 def prepare(product: Product, settings: Settings) -> Tensor:
@@ -47,14 +45,13 @@ class FewRows(Tiled):
 
     def _divide(self, chunks: int, target: Target) -> tuple[int, int, int]:
         """A group's rows, columns and work items. A narrow product is cut finer, to keep enough loads in flight."""
-        rows = min(1 << (estimate(self.m) - 1).bit_length(), max(COLUMNS))
-        columns, lanes = COLUMNS[rows], LANES
+        rows = 1 << (estimate(self.m) - 1).bit_length()
+        columns = PACKED_COLUMNS if rows <= 2 and isinstance(self.operands[1], PackedMatrix) else COLUMNS
         total = estimate(self.batch) * self.n
-        while columns > 2 and total < 3 * columns * target.compute_units:
+        while columns > 1 and total < 2 * columns * target.compute_units:
             columns //= 2
-        if total < 4 * columns * target.compute_units:
-            lanes *= 2
-        return rows, columns, max(32, min(lanes, 1 << (chunks - 1).bit_length()))
+        trips = TRIPS if total >= 4 * columns * target.compute_units else 1
+        return rows, columns, max(32, min(MOST_LANES, 1 << (ceil_div(chunks, trips) - 1).bit_length()))
 
     def generate(self, job: Job) -> list[Launch]:
         kernel, (a, b) = Kernel(job), self.operands
@@ -76,12 +73,13 @@ class FewRows(Tiled):
         constants = {"M": self.m, "N": self.n, "CHUNK": self.chunk, "CHUNKS": depth // self.chunk}
         launch = kernel.launch(
             "contraction/few_rows.cl",
-            [self.batch * ceil_div(self.m, rows) * ceil_div(self.n, columns)],
+            [self.batch * ceil_div(self.n, columns)],
             [lanes],
             constants | {"ROWS": rows, "COLUMNS": columns, "LANES": lanes},
             flops=self.flops,
             variant=f"few rows {rows}x{columns}{kind}",
             slot=slot,
+            subnormal=job.settings.core in ("mma", "wgmma") and (job.settings.half or self.dtype == HALF),
             chunk=self.chunk,
             shared=shared,
         )

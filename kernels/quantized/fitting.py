@@ -7,7 +7,6 @@ import numpy as np
 from ..language.errors import Unsupported
 from ..launch import Array
 
-ZERO_STEP = 1 / 128  # zero points are multiples of this, so that kernels subtract them exactly
 FARTHEST_ZERO = 1024  # steps; a narrow block far from 0 gets longer steps, to keep its zero point in half precision
 AT_ONCE = 1 << 16  # weights; few enough to stay in cache
 # The shares of a block's range to start from. The fewer the levels, the more it pays to clip outliers.
@@ -61,7 +60,7 @@ def _fit(blocks: Array, bits: int) -> tuple[Array, Array, Array]:
     low, high, mean = blocks.min(0), blocks.max(0), blocks.mean(0)
     shortest = np.maximum(np.maximum(high, -low) / FARTHEST_ZERO, np.float32(2**-24))
     # A whole zero point keeps exact zeros exact: padding, and pruned weights.
-    zero_step = np.where((blocks == 0).any(0), np.float32(1), np.float32(ZERO_STEP))
+    has_zeros = (blocks == 0).any(0)
     codes, scratch = np.empty((2, *blocks.shape), np.float32)
 
     def encode(scale: Array, zero: Array) -> Array:
@@ -71,7 +70,7 @@ def _fit(blocks: Array, bits: int) -> tuple[Array, Array, Array]:
     def attempt(scale: Array, lowest: Array) -> Array:
         """The error, scale and zero point of a range, once it is rounded as it will be stored."""
         scale = np.maximum(scale, shortest).astype(np.float16).astype(np.float32)
-        zero = (np.rint(-lowest / scale / zero_step) * zero_step).astype(np.float16).astype(np.float32)
+        zero = np.where(has_zeros, np.rint(-lowest / scale), -lowest / scale).astype(np.float16).astype(np.float32)
         np.multiply(np.subtract(encode(scale, zero), zero, out=scratch), scale, out=scratch)
         np.subtract(scratch, blocks, out=scratch)
         return np.stack([np.einsum("ij,ij->j", scratch, scratch), scale, zero])

@@ -34,7 +34,7 @@ class Packing:
     panel: int  # rows that are interleaved
     span: int = 1  # rows that share their scales
     scale_type: DType = HALF
-    zero_type: DType = HALF  # half precision only for multiples of `fitting.ZERO_STEP`
+    zero_type: DType = HALF
     fitted: bool = True  # quantised by us, and so with a gain for each row
 
     @property
