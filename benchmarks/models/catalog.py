@@ -77,4 +77,5 @@ def relative_error(found: Array, expected: Array) -> float:
     if found.shape != expected.shape:
         return float("inf")
     exact = expected.astype(np.float64)
-    return float(np.linalg.norm(found - exact) / max(float(np.linalg.norm(exact)), 1e-30))
+    # Not np.linalg.norm: BLAS leaves its threads spinning, and they would slow the next round.
+    return float(np.sqrt(np.square(found - exact).sum() / max(float(np.square(exact).sum()), 1e-60)))

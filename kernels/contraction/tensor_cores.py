@@ -5,7 +5,7 @@ import numpy as np
 from ..builder import Job, Kernel
 from ..language.expression import variable, variables, vector_variable
 from ..language.functions import Function
-from ..language.sizes import ceil_div, estimate, smaller, static_factor, varies
+from ..language.sizes import ceil_div, estimate, hint, smaller, static_factor, varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
 from ..language.views import broadcast, concatenate, pad, permute, reshape
@@ -84,8 +84,8 @@ class TensorProduct(Tiled):
         constants |= {"STAGES": stages, "AHEAD": ahead, "OVERLAP": tile.overlap, "PERSISTENT": tile.persistent}
         constants |= {"WIDTH": width, "RUN": 16 // width, "BAND": 8 if estimate(self.n) > 16 * tile.n else 1}
         # Overlapping windows read A again and again, and every tile reads a small B.
-        overlapping = estimate(a.size) > 2 * estimate(locate(a, variables(a.shape)).base.size)
-        constants |= {"REUSED_A": tile.cached and overlapping, "REUSED_B": estimate(b.size) * dtype.itemsize <= 32768}
+        overlapping = hint(a.size) > 2 * hint(locate(a, variables(a.shape)).base.size)
+        constants |= {"REUSED_A": overlapping and tile.n <= 64, "REUSED_B": estimate(b.size) * dtype.itemsize <= 32768}
         wgmma = job.settings.core == "wgmma"
         launch = kernel.launch(
             "contraction/tensor_cores.cl",

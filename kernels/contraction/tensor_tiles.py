@@ -1,8 +1,10 @@
 """Which tile a product gets on the tensor cores."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from ..language.sizes import ceil_div, estimate
+from ..language.sizes import ceil_div, decide, varies
 from ..target import Settings, Target
 from .product import Product
 
@@ -17,7 +19,6 @@ class Tile:
     fragments: int = 1  # blocks of 64 rows for each four warps
     overlap: int = 0  # steps of wgmma that may still run when the next starts; each takes a stage
     persistent: bool = False  # as many groups as fit at once share the tiles
-    cached: bool = False
 
     @property
     def threads(self) -> int:
@@ -33,17 +34,59 @@ class Tile:
         return max(1, min(by_memory, REGISTERS // (registers * self.threads)))
 
 
-HALF_TILES = [Tile(128, 128, 3), Tile(128, 64, 4), Tile(128, 32, 4), Tile(64, 64, 4), Tile(64, 32, 8)]
-FLOAT_TILES = [Tile(128, 128, 4), Tile(128, 64, 3), Tile(128, 32, 4), Tile(64, 32, 6)]
+HALF_TILES = [
+    Tile(192, 192, 4, overlap=1, persistent=True),
+    Tile(128, 128, 3),
+    Tile(128, 96, 4, persistent=True),
+    Tile(128, 64, 3, persistent=True),
+    Tile(64, 128, 4),
+    Tile(64, 64, 4),
+    Tile(64, 32, 8, overlap=1),
+]
+FLOAT_TILES = [
+    Tile(192, 96, 4, persistent=True),
+    Tile(128, 128, 4),
+    Tile(128, 64, 3, persistent=True),
+    Tile(128, 32, 4),
+    Tile(64, 32, 6),
+]
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Microseconds of one compute unit. Fitted on an H100, over products from 49 to a million rows."""
+
+    multiply: float  # one step, for each element of the tile
+    fetch: float  # one step, for each row of A and B
+    finish: float  # for each element
+    start: float  # waits, which other groups on the unit can fill: once for a tile,
+    wait: float  # and for each step
+
+
+HALF_COSTS = Costs(1.83e-5, 4.4e-4, 7e-6, 0, 0.109)
+FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
+TYPICAL_ROWS = (2**20, 4096, 1024, 64)
 
 
 def choose_tile(product: Product, split: bool, settings: Settings) -> Tile:
-    batch, m, n = map(estimate, product.shape)
-    target = settings.target
+    tile = decide(_fastest, *product.shape, product.k, varies(*product.shape), split, settings.target)
+    # Without wgmma each warp loads all of B's fragments, so it should have more rows to use them on.
+    return replace(tile, fragments=2) if settings.core == "mma" and tile.m == 128 and not split else tile
 
-    def time(tile: Tile) -> float:
-        waves = ceil_div(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n), target.compute_units)
-        return waves * (tile.m + tile.n + tile.m * tile.n / 64)
+
+@lru_cache(maxsize=4096)
+def _fastest(batch: int, m: int, n: int, k: int, will_vary: bool, split: bool, target: Target) -> Tile:
+    costs, planes, steps = FLOAT_COSTS if split else HALF_COSTS, 1 + split, ceil_div(k, 32 if split else 64)
+
+    def time(tile: Tile, batch: int, m: int) -> float:
+        share = math.ceil(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units)
+        area = tile.m * tile.n
+        busy = steps * (costs.multiply * area + costs.fetch * (tile.m + tile.n)) + costs.finish * area
+        rounds = math.ceil(share / tile.resident(tile.stages, planes, target))
+        return share * busy + rounds * (costs.start + steps * costs.wait)
 
     tiles = FLOAT_TILES if split else HALF_TILES
-    return min((tile for tile in tiles if tile.local_bytes(tile.stages, 1 + split) <= target.local_memory), key=time)
+    tiles = [tile for tile in tiles if tile.local_bytes(tile.stages, planes) <= target.local_memory]
+    if will_vary:  # each tile is a program to build, so a layer keeps to a few
+        tiles = [min(tiles, key=lambda tile: time(tile, 1, rows)) for rows in TYPICAL_ROWS]
+    return min(tiles, key=lambda tile: time(tile, batch, m))
