@@ -106,7 +106,7 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
     if target.kind == "cpu":
         if along and kept and not varies(columns) and columns < width:  # short rows, side by side
             row_width, column_width, trips = largest_dividing(rows, widths), 1, columns
-        return Split(row_width, column_width, 1, 1, 1 << (CPU_WORK // (trips * width)).bit_length())
+        return Split(row_width, column_width, 1, 1, 1 << (CPU_WORK // max(trips * width, 1)).bit_length())
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
         # A warp to a row while rows are short, with a few vectors for each lane.

@@ -35,3 +35,10 @@ def test_a_wrong_type_is_refused_before_a_kernel_is_built(graph, message):
         model.graph.input[0].type.tensor_type.elem_type = 0
     with pytest.raises(headrace.ModelError, match=message):
         mutations.try_model(model)
+
+
+def test_a_sum_over_an_empty_axis_is_zero():
+    g = headrace.Graph()
+    g.output("y", g.op("ReduceSum", g.op("Slice", g.input("x", ("n", 3)), [1], [1], [1]), [1]))
+    with headrace.BlockingEngine.open(g) as engine:
+        assert engine.run([[1, 2, 3], [4, 5, 6]])["y"].tolist() == [[0], [0]]
