@@ -109,7 +109,8 @@ def _choose_tile(length: int, columns: int, width: int) -> Tile:
 def _pack(b: Array, vectors: int, width: int) -> Array:
     """[1, K, N] as [panels, K, vectors * width]. Vectors that would pass the end overlap the one before."""
     starts = np.minimum(np.arange(0, round_up(b.shape[2], vectors * width), width), b.shape[2] - width)
-    return b[0][:, (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)].swapaxes(0, 1)
+    columns = (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)
+    return np.swapaxes(b[0][:, columns], 0, 1)
 
 
 class Chain(Generated):

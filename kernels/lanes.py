@@ -38,10 +38,9 @@ def without_borders(values: tuple[Expr, ...], width: int) -> tuple[Expr, tuple[E
                 quotient, remainder = divide(found[0], x.data)
                 conditions.append(remainder + (width - 1) < x.data)
                 return quotient if x.kind == "quotient" else remainder + (args[0] - found[0])
-        elif x.kind == "call" and x.data is functions.where and not args[0].lanes and x.dtype == INT32:
-            if _split(args[1]) and not _split(args[2]):  # the usual index, and one for the edges
-                conditions.append(args[0])
-                return args[1]
+        elif x.data is functions.where and not args[0].lanes and _split(args[1]) and not _split(args[2]):
+            conditions.append(args[0])  # it chooses the usual index over one for the edges
+            return args[1]
         return Expr(x.kind, x.dtype, args, x.data)
 
     plain = tuple(map(visit, values))

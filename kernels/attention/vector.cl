@@ -2,6 +2,7 @@
 // both products are register tiles and a row of scores lies along vectors. The softmax is online: when a row's
 // largest score grows, what it has summed so far is scaled down.
 {% from "contraction/registers.cl" import multiply, register_tile %}
+{% from "library/exponential.cl" import split_exponential %}
 {{ register_tile(width) }}
 #define DEPTH_VECTORS ((DEPTH + WIDTH - 1) / WIDTH)
 #define VALUE_VECTORS ((VALUE_DEPTH + VALUE_PANEL * WIDTH - 1) / (VALUE_PANEL * WIDTH) * VALUE_PANEL)
@@ -11,12 +12,22 @@
     for (int k = 0; k < depth; k += LANES_IN(piece_t)) *(piece_t *)((float *)(to) + k) = load(batch, row, k)
 #define LANES_IN(piece_t) (int)(sizeof(piece_t) / sizeof(float))
 
+// exp(x) for x up to 0, which is exactly 0 from -88 down.
+INLINE vector_t decay(vector_t x) {
+    x = x < -88.0f ? -88.0f : x;
+{{ split_exponential("x", width) }}
+    const vector_t scale = as_float{{ width }}((power + 127) << 23);
+    return scale + scale * rest;
+}
+
 {% macro score_panel(vectors) %}
 for (; first + {{ vectors }} <= key_vectors; first += {{ vectors }}) {
                 enum { VECTORS = {{ vectors }} };
                 vector_t c[ROWS][VECTORS];
                 EACH_SUM(ROWS) c[i][j] = 0;
-                ROLLED for (int k = 0; k < DEPTH; k++) {{ multiply("ROWS", "((const float *)queries[row + i])[k]", "keys[first + j][k]") }}
+                const float *a = (const float *)queries[row];
+                ROLLED for (const vector_t *b = keys[first], *end = b + DEPTH; b != end; a++, b++)
+                    {{ multiply("ROWS", "a[i * DEPTH_VECTORS * WIDTH]", "b[j * DEPTH_VECTORS * WIDTH]") }}
                 EACH_SUM(ROWS) scores[i][first + j] = c[i][j];
             }
 {%- endmacro %}
@@ -57,26 +68,36 @@ KERNEL {
             {{ score_panel("KEY_PANEL") }}
             {{ score_panel(1) }}
 
-            ROLLED for (int i = 0; i < ROWS; i++) {
-                const int m = min(m0 + row + i, M - 1), whole = count / WIDTH;
-                vector_t top = largest[row + i];
-                for (int n = 0; n < whole; n++) top = max(top, scores[i][n] = score(batch, m, n0 + n * WIDTH, scores[i][n]));
-                float highest = max_of_lanes(top), *singles = (float *)scores[i];
-                ROLLED for (int n = whole * WIDTH; n < count; n++)
-                    highest = max(highest, singles[n] = score_single(batch, m, n0 + n, singles[n]));
-                shrink[i] = n0 ? exp_float(largest[row + i] - highest) : 1, largest[row + i] = highest;
+            vector_t tops[ROWS], row_totals[ROWS];
+            UNROLL for (int i = 0; i < ROWS; i++) tops[i] = largest[row + i];
+            ROLLED for (int n = 0; n < count / WIDTH; n++) UNROLL for (int i = 0; i < ROWS; i++)
+                tops[i] = max(tops[i], scores[i][n] = score(batch, min(m0 + row + i, M - 1), n0 + n * WIDTH, scores[i][n]));
+            if (count % WIDTH) {
+                ROLLED for (int i = 0; i < ROWS; i++) {
+                    float *singles = (float *)scores[i];
+                    ROLLED for (int n = count / WIDTH * WIDTH; n < count; n++)
+                        singles[n] = score_single(batch, min(m0 + row + i, M - 1), n0 + n, singles[n]);
+                }
+                const int{{ width }} inside = (int{{ width }})({{ range(width) | join(", ") }}) < count % WIDTH;
+                UNROLL for (int i = 0; i < ROWS; i++)
+                    tops[i] = max(tops[i], scores[i][count / WIDTH] = inside ? scores[i][count / WIDTH] : -INFINITY);
             }
-            for (int n = 0; n < key_vectors; n++) UNROLL for (int i = 0; i < ROWS; i++) {
-                const int{{ width }} lanes = (int{{ width }})({{ range(width) | join(", ") }});
-                scores[i][n] = lanes < count - n * WIDTH ? exp_float{{ width }}(scores[i][n] - largest[row + i]) : 0;
-                totals[row + i] = totals[row + i] * (n ? 1 : shrink[i]) + scores[i][n];
+            UNROLL for (int i = 0; i < ROWS; i++) {
+                tops[i] = max_of_lanes(tops[i]);
+                shrink[i] = n0 ? decay(largest[row + i] - tops[i]).s0 : 1, largest[row + i] = tops[i].s0;
+                row_totals[i] = totals[row + i] * shrink[i];
             }
+            ROLLED for (int n = 0; n < key_vectors; n++) UNROLL for (int i = 0; i < ROWS; i++)
+                row_totals[i] += scores[i][n] = decay(scores[i][n] - tops[i]);
+            UNROLL for (int i = 0; i < ROWS; i++) totals[row + i] = row_totals[i];
 
             ROLLED for (int e = 0; e < VALUE_VECTORS; e += VALUE_PANEL) {
                 enum { VECTORS = VALUE_PANEL };
                 vector_t c[ROWS][VECTORS];
                 EACH_SUM(ROWS) c[i][j] = sums[row + i][e + j] * shrink[i];
-                ROLLED for (int n = 0; n < count; n++) {{ multiply("ROWS", "((const float *)scores[i])[n]", "values[n][e + j]") }}
+                const vector_t *b = values[0] + e;
+                ROLLED for (const float *a = (const float *)scores, *end = a + count; a != end; a++, b += VALUE_VECTORS)
+                    {{ multiply("ROWS", "a[i * KEYS]", "b[j]") }}
                 EACH_SUM(ROWS) sums[row + i][e + j] = c[i][j];
             }
         }

@@ -32,8 +32,7 @@ class VectorAttention(Attention):
         kernel.define_epilogue(
             "int batch, int m, int n", lambda lanes: (batch, m, vector_variable("n", self.width, lanes)), [value_lanes]
         )
-        for library, lanes in (("exp", 1), ("exp", width), ("transpose", width)):
-            kernel.include(library, FLOAT, lanes)
+        kernel.include("transpose", FLOAT, width)
 
         panel = 4 if width == 16 else 2  # vectors, for 32 registers or 16
         value_vectors = ceil_div(self.width, width)

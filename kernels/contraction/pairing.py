@@ -41,7 +41,7 @@ def pair_up(panels: Array, out: Array, slice_depth: int, width: int) -> None:
         np.multiply(panels, 1 / by_column[:, None], out=weights)
         row_squares = np.einsum("pkn,pkn->k", weights, weights)
         # Mixed signs keep the sums of a0 a1 and b0 b1 small where all values are positive, as after a ReLU.
-        by_row = _scales(row_squares, count * columns) * np.random.default_rng(0).choice(np.float32([-1, 1]), depth)
+        by_row = _scales(row_squares, count * columns) * np.random.default_rng(0).choice(np.array([-1, 1], "f"), depth)
         weights *= 1 / by_row[:, None]
         for number, start in enumerate(range(0, depth, slice_depth)):
             third = min(slice_depth, depth - start) // (3 * width) * width

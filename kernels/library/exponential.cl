@@ -7,5 +7,10 @@
     const float{{ n }} rest = r + r * r * {{ polynomial("r", 0.49999994, 0.166665211, 0.041668389, 0.00836874079, 0.00138145755) }};
 {%- endmacro %}
 
-{# Horner's rule, from the constant term up. The coefficients are minimax fits. #}
-{% macro polynomial(x) %}{% for each in varargs %}({{ each }}f{{ " + %s * " % x if not loop.last }}{% endfor %}{{ ")" * varargs | length }}{% endmacro %}
+{# Estrin's scheme, whose steps wait less for each other than Horner's. The coefficients are minimax fits. #}
+{% macro polynomial(x) %}
+{% if varargs | length == 1 %}{{ varargs[0] }}f{% else %}
+{% set half = 4 if varargs | length > 4 else 2 if varargs | length > 2 else 1 %}
+{% set power = {1: x, 2: "(%s * %s)" % (x, x), 4: "(%s * %s * (%s * %s))" % (x, x, x, x)}[half] %}
+({{ polynomial(x, *varargs[:half]) }} + {{ polynomial(x, *varargs[half:]) }} * {{ power }}){% endif %}
+{% endmacro %}
