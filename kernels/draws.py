@@ -21,7 +21,7 @@ def _philox(first: Array, second: Array, key: Array) -> Array:
         product = first.astype(_PAIR) * np.uint64(0xD256D193)
         first, second = (product >> 32).astype(_WORD) ^ key ^ second, product.astype(_WORD)
         key = key + np.uint32(0x9E3779B9)
-    return first.astype(_PAIR) << 32 | second
+    return np.asarray(first.astype(_PAIR) << 32 | second)
 
 
 philox = Function("philox", "philox{n}({0}, {1}, {2})", _philox, result=_PAIR, library="philox", cost=64)

@@ -21,8 +21,8 @@ LARGE_TABLE = 2**16  # elements; smaller constants, such as biases, stay float32
 WHOLE_NUMBERS = 2048  # half precision holds every integer up to this
 FAINT = 2.0**-12  # a weight that is all below this would be mostly subnormal
 
-_ARITHMETIC = {"add", "subtract", "multiply", "divide", "negate", "where", "convert"}
-_WHOLE = _ARITHMETIC | {"floor", "ceil", "rint", "fmod", "copy_sign", "absolute"}
+_ARITHMETIC = {"add", "subtract", "multiply", "divide", "negate", "absolute", "copy_sign", "where", "convert"}
+_ARITHMETIC |= {"floor", "ceil", "rint", "fmod"}
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ def mark_exact(outputs: Sequence[Tensor]) -> None:
     nodes = [node for node in in_order(outputs, lambda node: not node.known) if not node.known]
     layered: set[Tensor] = set()
     for node in nodes:
-        dequantized = not is_float(node.dtype) and node.dtype.itemsize == 1 and node.dtype != BOOL
-        if (
-            dequantized
-            or (isinstance(node, Map) and is_float(node.dtype) and node.function.name not in _WHOLE)
-            or (is_float(node.dtype) and not layered.isdisjoint(node.operands))
-        ):
+        if not is_float(node.dtype):
+            is_layer = node.dtype.itemsize == 1 and node.dtype != BOOL  # a quantised activation
+        else:
+            is_layer = isinstance(node, Map) and node.function.name not in _ARITHMETIC
+            is_layer |= not layered.isdisjoint(node.operands)
+        if is_layer:
             layered.add(node)
     for node in reversed(nodes):
         passes = node.exact and (
@@ -102,7 +102,7 @@ def _derive(x: Tensor) -> Traits:
     huge |= isinstance(x, View) and abs(x.fill or 0) > WHOLE_NUMBERS
     from_table = isinstance(x, Compute) and any(each.known and _is_half_table(each) for each in floats)
     rounded = (from_table or any(each.rounded for each in sources)) and not x.exact
-    return Traits(rounded, huge, counted and (function is None or function.name in _WHOLE))
+    return Traits(rounded, huge, counted and (function is None or function.name in _ARITHMETIC))
 
 
 def _is_huge(x: Tensor) -> bool:

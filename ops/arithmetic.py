@@ -32,7 +32,7 @@ truncated_modulo = Function(
     "fmod", "fmod({0}, {1})", np.fmod, "truncated_modulo_{T}({0}, {1})", library="integers", cost=16, magnifies=True
 )
 
-UNARY = {"Abs": f.absolute, "Neg": f.negate, "Floor": f.floor, "Sqrt": f.sqrt, "Exp": f.exp, "Log": f.log}
+UNARY = {"Abs": f.absolute, "Neg": f.negate, "Floor": f.floor, "Sqrt": f.sqrt, "Exp": f.exp}
 UNARY |= {"Ceil": ceil, "Round": round_even, "Expm1": expm1, "Log1p": log1p, "Sin": sin, "Cos": cos}
 UNARY |= {name.title(): _builtin(name, getattr(np, name)) for name in ("tan", "sinh", "cosh")}
 UNARY |= {name.title(): _builtin(name, getattr(np, name)) for name in ("asin", "acos", "atan")}

@@ -7,12 +7,12 @@ from functools import partial
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import MAX_ELEMENTS, Tensor
+from ..kernels.language.tensor import MAX_ELEMENTS, Map, Tensor
 from ..kernels.language.types import INT32, INT64, is_float
 from ..kernels.language.views import iota, reshape
 from ..kernels.ordered.sort import sort_key
-from ..kernels.reduce import mean, reduce, softmax, total
-from .arithmetic import as_float
+from ..kernels.reduce import Reduce, mean, reduce, softmax, total
+from .arithmetic import as_float, log1p
 from .registry import Numbers, axes_of, axis_of, operator
 
 Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
@@ -100,11 +100,25 @@ def softmax_(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     return softmax(x, _softmax_axes(x, axis, opset))
 
 
+@operator("Log")
+def logarithm(x: Tensor) -> Tensor:
+    """The sum in a log-softmax holds a 1 that would swamp the small terms, so that is kept out of it."""
+    match x:
+        case Reduce(
+            combine=f.add, operands=(Map(function=f.exp, operands=(Map(function=f.subtract) as shifted,)) as powers,)
+        ):
+            scores, top = shifted.operands
+            if isinstance(top, Reduce) and (top.combine, top.operands, top.axes) == (f.maximum, (scores,), x.axes):
+                is_top = f.equal(shifted, 0)
+                return log1p(total(f.where(is_top, 0, powers), x.axes) + (total(is_top.astype(x.dtype), x.axes) - 1))
+    return f.log(x)
+
+
 @operator("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
     shifted = x - reduce(f.maximum, x, axes)
-    return shifted - f.log(total(f.exp(shifted), axes))
+    return shifted - logarithm(total(f.exp(shifted), axes))
 
 
 @operator("Hardmax")

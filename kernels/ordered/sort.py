@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -78,7 +79,7 @@ class ArgSort(Generated):
             found = x.shape[1] - 1 - np.argsort(x[:, ::-1], kind="stable")[:, ::-1]
         else:
             found = np.argsort(x, kind="stable")
-        return found[:, : int(self.shape[1])].astype(INT32)
+        return np.asarray(found[:, : int(self.shape[1])], INT32)
 
     def generate(self, job: Job) -> list[Launch]:
         (x,), target = self.operands, job.settings.target
@@ -104,7 +105,7 @@ class ArgSort(Generated):
             else:
                 lanes = min(threads, max(1, each.tile // 2))
                 constants |= {"CAPACITY": estimate(each.kept)} if cpu else {"LANES": lanes}
-            pointers = {
+            pointers: dict[str, Any] = {
                 "source": source and kernel.attach(source, INT64),
                 "result": result and kernel.attach(result, INT64, writes=True),
             }
