@@ -4,7 +4,7 @@ import math
 
 from .builder import Job, Kernel
 from .language.expression import ZERO, Expr, Index, sliding_variable, unflatten, variable, vector_variable
-from .language.sizes import ceil_div, estimate, same, static_factor, varies
+from .language.sizes import ceil_div, rough, same, static_factor, varies
 from .language.tensor import Tensor
 from .launch import Launch
 from .precision import stored_type
@@ -50,7 +50,7 @@ def generate_map(job: Job) -> list[Launch]:
         if any(part.kind in ("quotient", "remainder") and part.lanes for part in parts):
             split = len(axes) - 1
             # A row shorter than a vector, such as a pixel's colours, takes in more axes until few lanes are spare.
-            while split and estimate(inner) < (width if split == len(axes) - 1 else 8 * width):
+            while split and rough(inner) < (width if split == len(axes) - 1 else 8 * width):
                 split -= 1
                 inner *= root.shape[axes[split]]
     columns = inner if split else root.size

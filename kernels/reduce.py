@@ -5,7 +5,7 @@ Pooling and depthwise convolution are reductions too, over a view of each window
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from .builder import Generated, Job, Kernel
 from .language import functions
 from .language.expression import ZERO, Expr, Index, constant, replaced, symbol, vector_variable
 from .language.functions import Function
-from .language.sizes import ceil_div, estimate, largest_dividing, rough, same, static_factor, varies
+from .language.sizes import ceil_div, decide, derive, largest_dividing, rough, same, static_factor, varies
 from .language.tensor import Tensor, settle
 from .language.types import BOOL, FLOAT, DType, c_type, is_float, register_type
 from .language.views import reshape
@@ -95,6 +95,16 @@ class Split:
     steps: int  # and how many times it does so
 
 
+def cpu_steps(work: int) -> int:
+    """How many rows of this many elements one work item takes."""
+    return 1 << (CPU_WORK // max(1, work)).bit_length()
+
+
+def _lanes_along(trips: int, threads: int) -> int:
+    """A warp to a row while rows are short, with a few vectors for each lane."""
+    return min(threads if trips > 512 else 32, threads, 1 << (trips // 3).bit_length() - (trips >= 3))
+
+
 def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: int, settings: Settings) -> Split:
     target = settings.target
     innermost = next((axis for axis in reversed(x.order) if not same(x.shape[axis], 1)), None)
@@ -102,15 +112,14 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
     row_width = largest_dividing(x.shape[kept[-1]], widths) if kept and kept[-1] == innermost else 1
     along = innermost not in kept
     column_width = max((each for each in widths if varies(columns) or each <= columns), default=1) if along else 1
-    trips = ceil_div(max(1, estimate(columns)), column_width)
+    trips = ceil_div(rough(columns), column_width)
     if target.kind == "cpu":
         if along and kept and not varies(columns) and columns < width:  # short rows, side by side
             row_width, column_width, trips = largest_dividing(rows, widths), 1, columns
-        return Split(row_width, column_width, 1, 1, 1 << (CPU_WORK // max(trips * width, 1)).bit_length())
+        return Split(row_width, column_width, 1, 1, derive(cpu_steps, trips * width))
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
-        # A warp to a row while rows are short, with a few vectors for each lane.
-        lanes = min(threads if trips > 512 else 32, threads, 1 << (trips // 3).bit_length() - (trips >= 3))
+        lanes = decide(_lanes_along, trips, threads)
     else:
         lanes = 1
         while trips >= 32 * lanes and lanes < threads and rough(rows) * lanes < 1024 * row_width * target.compute_units:
@@ -184,7 +193,7 @@ def _generate(job: Job) -> Launch:
         flops=x.size * (len(reductions) + 1),
         variant=f"reduce {split.row_width}x{split.column_width}, {split.lanes} lanes",
         kinds=tuple((c_type(each.dtype), each.dtype == BOOL) for each in reductions),
-        split=split,
+        split=replace(split, steps=1),  # which may vary, and is a macro
         along=not kept or (bool(reduced) and x.order.index(reduced[-1]) > x.order.index(kept[-1])),
         ragged=ragged,
         spreads=group.spreads,

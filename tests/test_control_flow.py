@@ -110,7 +110,7 @@ def test_a_loop_ends_at_its_limit_or_when_the_data_says_so(most, trips):
 def test_a_loop_that_never_ends_fails_its_call_alone(monkeypatch):
     monkeypatch.setattr(limits, "LOOP_TRIPS", 30)
     with opened(HALVING, in_flight=1) as engine:
-        with pytest.raises(headrace.InputError, match="Loop node .* limit of 30 trips"):
+        with pytest.raises(headrace.InputError, match=r"Loop node .* limit of 30 trips"):
             engine.run({"x": [np.inf], "most": 2**62})
         close(engine.run({"x": [4.0], "most": 2**62})["y"], [0.5])
 

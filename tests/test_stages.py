@@ -93,7 +93,7 @@ def test_other_batch_sizes_and_lengths_are_not_traced_again(monkeypatch):
         y = LayerNormalization(hidden, gain)
     }"""
     w, gain = normal(64, 64), normal(64)
-    with opened(text, core="vector" if headrace.devices()[0].kind == "cpu" else "portable") as engine:
+    with opened(text) as engine:
         engine.run({"x": normal(3, 600, 64), "w": w, "gain": gain})
         monkeypatch.setattr(stage, "lower", None)
         for shape in [(1, 1900), (13, 150)]:
@@ -138,7 +138,9 @@ def test_nonzero_and_compress_serve_any_count():
 @pytest.mark.parametrize(("axis", "ordered"), [(None, 0), (1, 1)])
 def test_unique_agrees_with_numpy(axis, ordered):
     attributes = f"sorted = {ordered}" + ("" if axis is None else f", axis = {axis}")
-    text = f"g (float[5, n] x) => (float[] y, int64[?] a, int64[?] b, int64[?] c) {{ y, a, b, c = Unique<{attributes}>(x) }}"
+    text = f"""g (float[5, n] x) => (float[] y, int64[?] a, int64[?] b, int64[?] c) {{
+        y, a, b, c = Unique<{attributes}>(x)
+    }}"""
     with opened(text) as engine:
         for length in (900, 0):
             x = RNG.integers(-1, 2 if axis else 500, (5, length)).astype(np.float32)
@@ -163,7 +165,8 @@ def greedy(boxes, scores, most, overlap, least):
 
 
 def test_suppression_is_greedy_for_each_image_and_class():
-    text = """g (float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float overlap, float least) => (int64[?, 3] y) {
+    text = """g (float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float overlap, float least)
+        => (int64[?, 3] y) {
         y = NonMaxSuppression(boxes, scores, most, overlap, least)
     }"""
     boxes, scores = normal(2, 400, 4), normal(2, 3, 400)

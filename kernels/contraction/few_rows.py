@@ -2,7 +2,7 @@
 
 from ..builder import Job, Kernel
 from ..language.expression import Expr, Index, variable, vector_variable
-from ..language.sizes import ceil_div, estimate, round_up
+from ..language.sizes import ceil_div, estimate, rough, round_up
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
 from ..language.views import pad, permute, reshape
@@ -25,7 +25,7 @@ def suits(product: Product, settings: Settings) -> bool:
         return False
     matrix = packed_in(b)
     readable = b.known if matrix is None else matrix.packing.block % 8 == 0 or matrix.packing.block == product.k
-    return readable and product.k >= SHALLOWEST and estimate(product.m) <= MOST_ROWS
+    return readable and product.k >= SHALLOWEST and rough(product.m) <= MOST_ROWS
 
 
 def prepare(product: Product, settings: Settings) -> Tensor:

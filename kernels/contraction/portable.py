@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..builder import Job, Kernel
 from ..language.expression import variable, vector_variable
-from ..language.sizes import ceil_div, estimate, round_up, static_factor
+from ..language.sizes import ceil_div, decide, rough, round_up, static_factor
 from ..language.tensor import Packed, Tensor
 from ..language.types import c_type, register_type
 from ..language.views import pad
@@ -45,9 +45,10 @@ TILES = {
 
 
 def choose_tile(product: Product, target: Target) -> Tile:
-    batch, m, n = map(estimate, product.shape)
-    itemsize = register_type(product.dtype).itemsize
+    return decide(_fastest, *map(rough, product.shape), register_type(product.dtype).itemsize, target)
 
+
+def _fastest(batch: int, m: int, n: int, itemsize: int, target: Target) -> Tile:
     def time(tile: Tile) -> float:
         waves = ceil_div(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n), target.compute_units)
         return waves * tile.m * tile.n / TILES[tile]

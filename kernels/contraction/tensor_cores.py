@@ -5,7 +5,7 @@ import numpy as np
 from ..builder import Job, Kernel
 from ..language.expression import variable, variables, vector_variable
 from ..language.functions import Function
-from ..language.sizes import ceil_div, estimate, hint, smaller, static_factor, varies
+from ..language.sizes import ceil_div, hint, rough, smaller, static_factor, varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF
 from ..language.views import broadcast, concatenate, pad, permute, reshape
@@ -82,10 +82,10 @@ class TensorProduct(Tiled):
         constants |= {"A": pointer_a, "B": pointer_b, "ELEMENT_BYTES": dtype.itemsize, "PLANES": planes}
         constants |= {"TILE_M": tile.m, "TILE_N": tile.n, "FRAGMENTS": tile.fragments, "THREADS": tile.threads}
         constants |= {"STAGES": stages, "AHEAD": ahead, "OVERLAP": tile.overlap, "PERSISTENT": tile.persistent}
-        constants |= {"WIDTH": width, "RUN": 16 // width, "BAND": 8 if estimate(self.n) > 16 * tile.n else 1}
+        constants |= {"WIDTH": width, "RUN": 16 // width, "BAND": 8 if rough(self.n) > 16 * tile.n else 1}
         # Overlapping windows read A again and again, and every tile reads a small B.
         overlapping = hint(a.size) > 2 * hint(locate(a, variables(a.shape)).base.size)
-        constants |= {"REUSED_A": overlapping and tile.n <= 64, "REUSED_B": estimate(b.size) * dtype.itemsize <= 32768}
+        constants |= {"REUSED_A": overlapping and tile.n <= 64, "REUSED_B": rough(b.size) * dtype.itemsize <= 32768}
         wgmma = job.settings.core == "wgmma"
         launch = kernel.launch(
             "contraction/tensor_cores.cl",

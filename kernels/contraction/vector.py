@@ -7,7 +7,7 @@ import numpy as np
 
 from ..builder import Job, Kernel
 from ..language.expression import Expr, variable, vector_variable
-from ..language.sizes import ceil_div, derive, estimate, rough, round_up, same, static_factor, varies
+from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
 from ..language.tensor import Packed, Tensor
 from ..language.types import FLOAT, HALF, DType
 from ..launch import Array, Launch
@@ -61,8 +61,10 @@ def plain_tiles(width: int) -> dict[Tile, float]:
 
 
 def choose_layout(product: Product, packed_as: DType | None, settings: Settings) -> Layout:
-    width, n = native_width(settings.target), estimate(product.n)
-    pays = settings.algorithm == "auto" and settings.target.spare_adders and min(estimate(product.k), n) >= MIN_PAIRED
+    width, n = native_width(settings.target), product.n
+    if varies(n):  # each tile is another program, so there are only two
+        n = width if n <= width else 16 * width
+    pays = settings.algorithm == "auto" and settings.target.spare_adders and min(hint(product.k), n) >= MIN_PAIRED
     can_pair = packed_as is not None and packed_as == FLOAT and product.k % width == 0 and product.k >= 3 * width
     paired = can_pair and (pays or settings.algorithm == "paired")
     tiles = PAIRED_TILES if paired else plain_tiles(width)

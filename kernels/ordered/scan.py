@@ -10,16 +10,15 @@ from ..builder import Generated, Job, Kernel
 from ..language import views
 from ..language.expression import Index, constant, symbol, unflatten, variable, vector_variable
 from ..language.functions import Function
-from ..language.sizes import ceil_div, estimate, largest_dividing, same
+from ..language.sizes import ceil_div, derive, largest_dividing, rough, same
 from ..language.tensor import Tensor, settle
 from ..language.types import c_type, register_type
 from ..launch import Array, Launch
 from ..map import vector_width
-from ..reduce import identity, reduce
+from ..reduce import cpu_steps, identity, reduce
 from ..target import Settings
 
 ITEMS = 4  # neighbouring elements for each work item, where several share a line
-CPU_WORK = 16384  # elements for each work item
 
 
 class Scan(Generated):
@@ -44,11 +43,7 @@ class Scan(Generated):
         """Lines too few to fill a GPU are cut into pieces, and each piece starts from the total of those before."""
         (outer, length, inner), x, target = self.shape, self.operands[0], settings.target
         piece, busy = (2048, 2) if same(inner, 1) else (64, 1024)
-        if (
-            target.kind == "cpu"
-            or estimate(length) <= 4 * piece
-            or estimate(outer * inner) >= busy * target.compute_units
-        ):
+        if target.kind == "cpu" or rough(length) <= 4 * piece or rough(outer * inner) >= busy * target.compute_units:
             return self
         count = ceil_div(length, piece)
         padded = views.pad(x, (outer, count * piece, inner), fill=identity(self.combine, self.dtype))
@@ -62,10 +57,10 @@ class Scan(Generated):
         lines, cpu = outer * inner, target.kind == "cpu"
         width = largest_dividing(inner, [w for w in (2, 4, 8, 16) if cpu and w <= vector_width(self, job.settings)])
         threads = 1 if cpu else 1 << min(256, target.max_group_size).bit_length() - 1
-        shared = not cpu and same(inner, 1) and estimate(length) > 4 * ITEMS
+        shared = not cpu and same(inner, 1) and rough(length) > 4 * ITEMS
         if shared:
-            threads = min(threads, 32 if estimate(length) <= 64 * ITEMS else threads)
-        steps = 1 << (CPU_WORK // (max(1, estimate(length)) * width)).bit_length() if cpu else 1
+            threads = min(threads, 32 if rough(length) <= 64 * ITEMS else threads)
+        steps = derive(cpu_steps, rough(length) * width) if cpu else 1
 
         def index(width: int) -> Index:
             before, after = unflatten(vector_variable("line", lines, width), (outer, inner))

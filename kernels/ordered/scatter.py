@@ -10,7 +10,7 @@ from ..language import functions
 from ..language.expression import Expr, Index, symbol, variable
 from ..language.formula import Fetch
 from ..language.functions import Function
-from ..language.sizes import ceil_div, estimate, round_up
+from ..language.sizes import ceil_div, rough, round_up
 from ..language.tensor import Tensor, settle
 from ..language.types import FLOAT, INT32, c_type, is_float
 from ..launch import Array, Launch
@@ -60,7 +60,7 @@ class Scatter(Generated):
             kernel.define("combine", f"{kind} a, {kind} b", combined)
         constants = {"OUTER": outer, "LENGTH": self.shape[1], "COUNT": count, "INNER": inner}
         if target.kind == "cpu":
-            parts = ceil_div(target.compute_units, estimate(outer))
+            parts = ceil_div(target.compute_units, rough(outer))
             constants["BLOCK"] = block = round_up(ceil_div(inner, parts), 16)  # no two cores share a cache line
             groups, threads = outer * ceil_div(inner, block), 1
         else:

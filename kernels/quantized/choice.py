@@ -2,7 +2,7 @@
 
 from ..contraction.operands import operand_type
 from ..contraction.product import Product
-from ..language.sizes import ceil_div, estimate, same
+from ..language.sizes import ceil_div, rough, same
 from ..language.tensor import Compute, Copy, Tensor
 from ..language.types import FLOAT, HALF, INT32
 from ..language.views import permute, replace, reshape
@@ -46,7 +46,7 @@ def _pack(matrix: Tensor, settings: Settings, fused: bool = True) -> PackedMatri
 def _is_staged(product: Product, settings: Settings) -> bool:
     if settings.dequantize != "auto":
         return settings.dequantize == "staged"
-    if settings.core not in ("mma", "wgmma") or product.dtype == INT32 or estimate(product.m) < STAGED_ROWS:
+    if settings.core not in ("mma", "wgmma") or product.dtype == INT32 or rough(product.m) < STAGED_ROWS:
         return False
     nbytes = product.operands[1].size * (2 if settings.half or product.dtype == HALF else 8)
     return nbytes <= min((settings.memory_limit or 1 << 62) // STAGED_SHARE, settings.target.max_allocation // 2)

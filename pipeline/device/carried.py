@@ -35,7 +35,7 @@ class Store:
         self._device.check_fits(nbytes, "a tensor between stages")
         size = max(1 << (nbytes - 1).bit_length(), ALIGNMENT)  # few sizes, so that other lengths find theirs
         size = size if size < self._device.connection.target.max_allocation // 2 else nbytes
-        free = self._free[size]
+        free = self._free[min((each for each, spare in self._free.items() if spare and each >= size), default=size)]
         allocation = free.pop() if free else self._allocate(size)
         self._used.add(allocation)
         resident = Resident(allocation, nbytes)

@@ -1,6 +1,7 @@
 """Turns ONNX graphs into bodies of steps."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -56,17 +57,21 @@ def _assemble(
     # A fault in a branch counts only if the branch is taken.
     with contextlib.suppress(*() if is_main else (Invalid, Unsupported)):
         Tracer().advance(steps, constants, frozenset())
-    constants = {name: value for name, value in constants.items() if not _is_random(value)}
+    constants = _without_draws(constants)
     steps = [step for step in steps if not all(name in constants for name in step.outputs)]
     on_host = frozenset(name for step in steps for name in step.host)
     constants = {name: constants[name] for name in free_names(steps, results) if name in constants}
     return Body(inputs, tuple(steps), tuple(results), constants, on_host, shape_like(steps))
 
 
-def _is_random(value: Value) -> bool:
-    """Each stage computes a constant anew, and would draw other numbers."""
-    tensors = [value] if isinstance(value, Tensor) else value or ()
-    return any(isinstance(node, Entropy) for node in in_order(tensors, lambda node: not node.on_host))
+def _without_draws(constants: dict[str, Value]) -> dict[str, Value]:
+    """Each stage computes a constant anew, and would draw other random numbers."""
+    tensors = {name: (each,) if isinstance(each, Tensor) else each or () for name, each in constants.items()}
+    drawn: set[Tensor] = set()
+    for node in in_order(itertools.chain(*tensors.values()), lambda node: not node.on_host):
+        if isinstance(node, Entropy) or not drawn.isdisjoint(node.operands):
+            drawn.add(node)
+    return {name: value for name, value in constants.items() if drawn.isdisjoint(tensors[name])}
 
 
 def stored(value: ir.Value) -> Constant:

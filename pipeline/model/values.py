@@ -100,6 +100,12 @@ def describe(values: Mapping[str, Carried]) -> tuple[Forms, tuple[int, ...], dic
     """The values taken apart: what a trace may rely on, the sizes that may vary, and each tensor's data."""
     unknowns: dict[Varying, int] = {}
     data: dict[str, Any] = {}
+    forms = tuple((name, _form(name, value, unknowns, data)) for name, value in values.items())
+    return forms, tuple(each.value // each.factor for each in unknowns), data
+
+
+def _form(name: str, value: Carried, unknowns: dict[Varying, int], data: dict[str, Any]) -> Hashable:
+    """Not a closure: one that calls itself is a cycle, which would keep `data` on the device until a collection."""
 
     def extents(sizes: tuple[Extent, ...]) -> tuple[int | _Unknown, ...]:
         return tuple(
@@ -107,18 +113,14 @@ def describe(values: Mapping[str, Carried]) -> tuple[Forms, tuple[int, ...], dic
             for size in sizes
         )
 
-    def form(name: str, value: Carried) -> Hashable:
-        if isinstance(value, Held):
-            data[name] = value.data
-            on_device = value.data is not None and not isinstance(value.data, np.ndarray)
-            numbers = None if value.numbers is None else extents(value.numbers)
-            return _Form(value.dtype, extents(value.shape), numbers, value.content, on_device)
-        if isinstance(value, tuple):
-            return tuple(form(leaf_name(name, at), item) for at, item in enumerate(value))
-        return None if value is None else _Known(value.key, value)
-
-    forms = tuple((name, form(name, value)) for name, value in values.items())
-    return forms, tuple(each.value // each.factor for each in unknowns), data
+    if isinstance(value, Held):
+        data[name] = value.data
+        on_device = value.data is not None and not isinstance(value.data, np.ndarray)
+        numbers = None if value.numbers is None else extents(value.numbers)
+        return _Form(value.dtype, extents(value.shape), numbers, value.content, on_device)
+    if isinstance(value, tuple):
+        return tuple(_form(leaf_name(name, at), item, unknowns, data) for at, item in enumerate(value))
+    return None if value is None else _Known(value.key, value)
 
 
 class Boundary:
