@@ -72,9 +72,9 @@ def choose_size(node: Convolution, settings: Settings) -> int | None:
 def _transform_weights(weights: Array, size: int) -> Array:
     """[O, 3, 3, C] as [points, C, O]."""
     both = np.kron(matrices(size)[1], matrices(size)[1]).astype(FLOAT)
-    taps = np.ascontiguousarray(weights.transpose(1, 2, 3, 0), FLOAT).reshape(9, -1)
+    taps = weights.transpose(0, 3, 1, 2).reshape(-1, 9)  # as ONNX has them, so nothing is copied
     with np.errstate(all="ignore"):
-        return np.asarray(both @ taps, weights.dtype)
+        return np.asarray(both @ taps.T, weights.dtype).reshape(len(both), len(weights), -1).swapaxes(1, 2)
 
 
 def convolve_by_winograd(node: Convolution, size: int, settings: Settings) -> Tensor:

@@ -18,6 +18,7 @@ from ..kernels.target import Settings
 from ..kernels.window import choose_window
 from .attention import fuse_attention
 from .fuse import fuse
+from .narrow import drop_unread_rows
 from .rewrite import rewrite
 from .staging import set_aside
 
@@ -25,7 +26,7 @@ from .staging import set_aside
 def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
     """The result's sizes may still vary: `evaluate` makes them plain."""
     results: list[Tensor] = [Copy(tensor, name=name) for name, tensor in outputs.items()]
-    results = rewrite(results, lambda node: fuse_attention(node, settings))
+    results = drop_unread_rows(rewrite(results, lambda node: fuse_attention(node, settings)))
     if settings.half:
         mark_exact(results)
     results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
