@@ -56,9 +56,9 @@ class Lane:
                 if executable is None or not self.slot.is_ready(executable):
                     return 0
                 plan = executable.plan
-                stay = alone and executable.seconds < self._soon and plan.layout.outputs_end < SMALL_BYTES
+                stay = alone and executable.seconds < self._soon and plan.layout.port_bytes < SMALL_BYTES
                 # Mapping waits for the device, so it is only quick when nothing else is running.
-                if stay or (not self._unified and plan.layout.status < SMALL_BYTES):
+                if stay or (not self._unified and plan.layout.input_bytes < SMALL_BYTES):
                     if len(plan.steps) > FEW_STEPS:
                         return 0
                     self._started = executable

@@ -104,7 +104,7 @@ class Recorder:
                     work = (launch.source.name, launch.variant, launch.flops, traffic(launch))
                     spans.append(Span("kernel", launch.label, *when, *work, waits))
                 elif len(spans) == first:
-                    spans.append(Span("upload", "upload", *when, bytes=layout.status))
+                    spans.append(Span("upload", "upload", *when, bytes=layout.input_bytes))
                 else:
                     nbytes = layout.outputs_end - layout.status
                     spans.append(Span("download", "download", *when, bytes=nbytes, waits=waits))

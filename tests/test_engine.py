@@ -85,6 +85,20 @@ def test_an_input_and_a_repeated_tensor_can_be_outputs(either_transfer):
             assert not np.shares_memory(outputs["same"], values)
 
 
+def test_inputs_that_lie_above_other_blocks_arrive_whole(either_transfer):
+    rng = np.random.default_rng(0)
+    weights = [rng.standard_normal(shape, np.float32) / 8 for shape in ((48, 48), (48, 64), (64, 4))]
+    g = headrace.Graph()
+    y, x = g.input("x", (37, 48)), rng.standard_normal((37, 48), np.float32)
+    expected = x.astype(np.float64)
+    for weight in weights:
+        y, expected = g.op("Tanh", g.matmul(y, weight)), np.tanh(expected @ weight)
+    g.output("y", y)
+    with BlockingEngine.open(g, core="portable") as engine:
+        np.testing.assert_allclose(engine.run(x)["y"], expected, atol=1e-5)
+        assert engine._scheduler.runners()[0].plan({"x": x}).layout.inputs > 0
+
+
 @pytest.mark.parametrize("threads", [2, 5, 8])
 def test_copies_shared_among_threads_are_complete(threads):
     rng = np.random.default_rng(threads)

@@ -144,6 +144,14 @@ def test_parallel_branches_reuse_their_own_memory():
     assert make_plan(branches(4, 50, groups=4), GPU, 4).layout.nbytes <= 11 * 4096
 
 
+def test_a_large_input_leaves_its_bytes_to_a_larger_block():
+    x, y = Block("x", "input", 470_000), Block("y", "output", 4000)
+    a, b = Block("a", "scratch", 475_000), Block("b", "scratch", 630_000)
+    plan = make_plan(lowered([launch([x], [a]), launch([a], [b]), launch([b], [y])], [x], [y]), GPU, 1)
+    assert list(hazards(plan)) == []
+    assert plan.layout.nbytes < 1.01 * (a.nbytes + b.nbytes)
+
+
 def test_a_residual_network_takes_little_more_than_its_largest_live_set():
     for seed in range(30):
         rng = random.Random(seed)

@@ -39,7 +39,7 @@ class Binding:
         # An output that is an input as well is never written, so it cannot be written elsewhere.
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
         # The threads that stage the next batch need the GIL to start and to report.
-        self._yields = plan.layout.status >= 2 * SHARE_BYTES
+        self._yields = plan.layout.input_bytes >= 2 * SHARE_BYTES
         self._arena_arguments: list[tuple[Any, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []

@@ -113,7 +113,7 @@ class Residency:
         streamed = list(dict.fromkeys(weight for leg in legs for weight in leg.uploaded))
         missing = [weight for weight in streamed if weight not in self._hosted]
         self._hosted |= host(self._device, missing, size_of(self._hosted))
-        lingers = self._device.connection.unified or size_of(streamed) > COSTLY_PASS * plan.layout.outputs_end
+        lingers = self._device.connection.unified or size_of(streamed) > COSTLY_PASS * plan.layout.port_bytes
         return Route(legs, executable.programs, dict(self._resident), {w: self._hosted[w] for w in streamed}, lingers)
 
 

@@ -91,7 +91,7 @@ class Slot:
                 self._queues.append(queue)
             while len(self._queues) < executable.plan.queues:
                 self._queues.append(self.device.queue(profile=self._profile))
-            self._transfer.reserve(layout.status + STATUS_BYTES, layout.outputs_end - layout.status)
+            self._transfer.reserve(layout.input_bytes + STATUS_BYTES, layout.outputs_end - layout.status)
             if self._arena is None or self._arena.nbytes < layout.nbytes:
                 self._generation += 1
                 size = layout.nbytes if self._arena is None else roomy(layout.nbytes)
@@ -123,9 +123,9 @@ class Slot:
             began = time.perf_counter_ns()
             if binding.borrowable and self.device.is_cpu and not isinstance(binding, Passenger):
                 feed = self._borrow(plan, binding, feed)
-            memory = self._transfer.open(arena, layout.status + STATUS_BYTES)
-            copy_all(_input_copies(plan, feed, memory), layout.status, self.device.copy_threads)
-            _status.pack_into(memory.data, layout.status, 0, 0, _entropy.getrandbits(64))
+            memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
+            copy_all(_input_copies(plan, feed, memory), layout.input_bytes, self.device.copy_threads)
+            _status.pack_into(memory.data, layout.input_bytes, 0, 0, _entropy.getrandbits(64))
             if not self._borrowed:
                 on_read()
             staged = time.perf_counter_ns()
@@ -234,9 +234,10 @@ class Slot:
 
     def _staged_inputs(self, plan: Plan) -> dict[str, Array]:
         assert self._arena is not None
-        memory = self._transfer.uploaded(self._arena.buffer, plan.layout.status + STATUS_BYTES)
+        layout = plan.layout
+        memory = self._transfer.uploaded(self._arena.buffer, layout.inputs, layout.input_bytes + STATUS_BYTES)
         return {
-            name: np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block])
+            name: np.ndarray(port.shape, port.dtype, memory, layout.offsets[port.block] - layout.inputs)
             for name, port in plan.lowered.inputs.items()
         } | {name: each.array for name, each in self._borrowed.items()}
 
@@ -255,7 +256,7 @@ class Slot:
 def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:
     copies: list[Copy] = []
     for name, port in plan.lowered.inputs.items():
-        to = np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block])
+        to = np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block] - plan.layout.inputs)
         source = feed[name]
         if isinstance(source, np.ndarray):
             copies.append((to if to.shape == source.shape else to.reshape(source.shape), source))

@@ -110,8 +110,8 @@ class Transfer(Protocol):
     def reserve(self, upload: int, download: int) -> None:
         """Allocates what transfers of these sizes need."""
 
-    def open(self, arena: Any, nbytes: int) -> Array:
-        """Host memory to fill, which `upload` makes the start of the arena."""
+    def open(self, arena: Any, start: int, nbytes: int) -> Array:
+        """Host memory to fill, which `upload` puts in the arena at `start`."""
 
     def upload(self, arena: Any) -> Any: ...
 
@@ -120,7 +120,7 @@ class Transfer(Protocol):
 
     def close(self) -> None: ...
 
-    def uploaded(self, arena: Any, nbytes: int) -> Array:
+    def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
         """A copy of what was last uploaded."""
 
 
@@ -134,9 +134,9 @@ class Mapped:
     def reserve(self, upload: int, download: int) -> None:
         pass
 
-    def open(self, arena: Any, nbytes: int) -> Array:
+    def open(self, arena: Any, start: int, nbytes: int) -> Array:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION
-        memory: Array = cl.enqueue_map_buffer(self._queue, arena, flags, 0, (nbytes,), "u1")[0]
+        memory: Array = cl.enqueue_map_buffer(self._queue, arena, flags, start, (nbytes,), "u1")[0]
         self._mapped = memory.base
         return memory
 
@@ -155,10 +155,10 @@ class Mapped:
         if self._mapped is not None:
             self.upload(None)
 
-    def uploaded(self, arena: Any, nbytes: int) -> Array:
+    def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
         """The arena has the only copy, so a plan that may run again must keep its inputs."""
         memory = np.empty(nbytes, np.uint8)
-        cl.enqueue_copy(self._queue, memory, arena)
+        cl.enqueue_copy(self._queue, memory, arena, src_offset=start)
         return memory
 
 
@@ -169,6 +169,7 @@ class Pinned:
         self._device = device
         self._queue = queue
         self._in = self._out = self._filled = np.empty(0, np.uint8)
+        self._start = 0
 
     def reserve(self, upload: int, download: int) -> None:
         if upload > len(self._in):
@@ -176,12 +177,12 @@ class Pinned:
         if download > len(self._out):
             self._out = pinned(self._device, self._queue, roomy(download))
 
-    def open(self, arena: Any, nbytes: int) -> Array:
-        self._filled = self._in[:nbytes]
+    def open(self, arena: Any, start: int, nbytes: int) -> Array:
+        self._filled, self._start = self._in[:nbytes], start
         return self._filled
 
     def upload(self, arena: Any) -> Any:
-        event = cl._cl._enqueue_write_buffer(self._queue, arena, self._filled, 0, None, False)
+        event = cl._cl._enqueue_write_buffer(self._queue, arena, self._filled, self._start, None, False)
         self._queue.flush()  # so that it runs while the kernels are being enqueued
         return event
 
@@ -192,5 +193,5 @@ class Pinned:
     def close(self) -> None:
         pass
 
-    def uploaded(self, arena: Any, nbytes: int) -> Array:
+    def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
         return self._filled.copy()

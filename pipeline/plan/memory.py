@@ -1,6 +1,6 @@
 """Where each block lies in a slot's arena.
 
-The arena starts with the inputs, the status words and the outputs, in that order, so that one upload fills
+The inputs, the status words and the outputs lie together, in that order, so that one upload fills
 the inputs and clears the status, and one download fetches the status and the outputs. Scratch blocks go
 wherever nothing else is alive, which includes over inputs that are spent and outputs not yet written.
 """
@@ -19,9 +19,18 @@ class Layout:
     """Byte offsets in the arena."""
 
     offsets: dict[Block, int]
+    inputs: int
     status: int  # the inputs end here
     outputs_end: int
     nbytes: int
+
+    @property
+    def input_bytes(self) -> int:
+        return self.status - self.inputs
+
+    @property
+    def port_bytes(self) -> int:
+        return self.outputs_end - self.inputs
 
 
 def aligned(nbytes: int) -> int:
@@ -29,12 +38,23 @@ def aligned(nbytes: int) -> int:
 
 
 def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layout:
+    """The status words cut the arena in two, so large inputs are also tried higher up, with room
+    for the largest block below the cut."""
+    layout = _place(lowered, steps, keep_inputs, start=0)
+    largest = max(aligned(block.nbytes) for block in layout.offsets)
+    if keep_inputs or not layout.nbytes // 20 < layout.input_bytes < largest:
+        return layout
+    lifted = _place(lowered, steps, keep_inputs, start=largest - layout.input_bytes)
+    return lifted if lifted.nbytes < layout.nbytes else layout
+
+
+def _place(lowered: Lowered, steps: Sequence[Step], keep_inputs: bool, start: int) -> Layout:
     """Largest first, each block takes the lowest gap among those that may be alive at the same time."""
     inputs = [port.block for port in lowered.inputs.values()]
     outputs = [port.block for port in lowered.outputs.values()]
     status = lowered.status or Block("status", "status", STATUS_BYTES)
     offsets: dict[Block, int] = {}
-    end = 0
+    end = start
     for block in dict.fromkeys([*inputs, status, *outputs]):
         offsets[block] = end
         end += aligned(block.nbytes)
@@ -61,7 +81,7 @@ def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layo
                 offset = int(tops[gaps[0] if len(gaps) else -1])
         offsets[blocks[index]] = starts[index] = offset
         ends[index] = offset + size
-    return Layout(offsets, offsets[status], end, int(ends.max()))
+    return Layout(offsets, start, offsets[status], end, int(ends.max()))
 
 
 def _lifetimes(
