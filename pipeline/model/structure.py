@@ -11,7 +11,7 @@ import onnx
 from headrace import limits
 from headrace.errors import ModelError
 
-_DISCRETE = re.compile(r"tensor\((u?int\d+|bool)\)")
+_KINDS = {"integers": re.compile(r"tensor\((u?int\d+|bool)\)"), "floats": re.compile(r"tensor\((b?float\w*|double)\)")}
 
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 _FunctionId: TypeAlias = tuple[str, str, str]
@@ -98,10 +98,10 @@ def check_operators(model: onnx.ModelProto) -> None:
             raise ModelError(f"{node.op_type} is newer than the model's operator set, {version}")
 
 
-def discrete_inputs(op_type: str, version: int) -> dict[int, str]:
-    """The inputs of a standard operator that hold indices, sizes or conditions: their names, by position."""
+def input_kinds(op_type: str, version: int) -> dict[int, tuple[str, str]]:
+    """The inputs of a standard operator that take only "floats", or only "integers" and booleans, with their names."""
     signature = _signature(op_type, version)
-    return signature.discrete_inputs if signature else {}
+    return signature.input_kinds if signature else {}
 
 
 class _Signature(NamedTuple):
@@ -110,7 +110,7 @@ class _Signature(NamedTuple):
     inputs: range
     outputs: range
     optional_inputs: list[bool]
-    discrete_inputs: dict[int, str]
+    input_kinds: dict[int, tuple[str, str]]
     attributes: dict[str, int]
     required: frozenset[str]
 
@@ -124,7 +124,12 @@ def _signature(op_type: str, version: int) -> _Signature | None:
         range(schema.min_input, schema.max_input + 1),
         range(max(schema.min_output, 1), schema.max_output + 1),
         [formal.option == schema.FormalParameterOption.Optional for formal in schema.inputs],
-        {at: formal.name for at, formal in enumerate(schema.inputs) if all(map(_DISCRETE.fullmatch, formal.types))},
+        {
+            at: (formal.name, kind)
+            for at, formal in enumerate(schema.inputs)
+            for kind, pattern in _KINDS.items()
+            if all(map(pattern.fullmatch, formal.types))
+        },
         {name: int(cast(int, attribute.type)) for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )

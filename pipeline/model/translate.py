@@ -22,7 +22,7 @@ from . import control
 from .control import inner_name
 from .functions import Definition
 from .steps import Body, Machine, Step, free_names, shape_like
-from .structure import discrete_inputs
+from .structure import input_kinds
 from .trace import Tracer, Value
 
 # A tensor's element type and its shape, with None for what varies or is not known.
@@ -128,7 +128,7 @@ class _Scope:
                 return _CONTROL[node.op_type](self, step, values)
             if operator := find(node.domain, node.op_type, opset):
                 first, *rest = _operator_steps(step, operator, values, opset)
-                return [first if node.domain else _refusing_floats(first, discrete_inputs(step.kind, opset)), *rest]
+                return [first if node.domain else _checking_kinds(first, input_kinds(step.kind, opset)), *rest]
             if definition := Definition.of(node, given, opset):
                 return [self._function(step, definition, list(map(_dtype, node.inputs)))]
         except (TypeError, Invalid) as error:
@@ -233,16 +233,17 @@ def _operator_steps(step: Step, operator: Operator, attributes: dict[str, Any], 
     return [bound(operator, step.inputs, step.outputs, attributes)]
 
 
-def _refusing_floats(step: Step, discrete: Mapping[int, str]) -> Step:
-    """Kernels use these inputs as indices and conditions, which a float would not compile as."""
+def _checking_kinds(step: Step, kinds: Mapping[int, tuple[str, str]]) -> Step:
+    """A float as an index, or an integer in `exp`, would make a kernel that does not compile."""
 
     def call(machine: Machine, inputs: list[Any]) -> Any:
-        for at, name in discrete.items():
-            if at < len(inputs) and isinstance(inputs[at], Tensor) and "float" in inputs[at].dtype.name:
-                raise Unsupported(f'its input "{name}" is {inputs[at].dtype}, expected integers or booleans')
+        for at, (name, kind) in kinds.items():
+            x = inputs[at] if at < len(inputs) else None
+            if isinstance(x, Tensor) and ("float" in x.dtype.name) != (kind == "floats"):
+                raise Unsupported(f'its input "{name}" is {x.dtype}, expected {kind}')
         return step.call(machine, inputs)
 
-    return replace(step, call=call) if discrete else step
+    return replace(step, call=call) if kinds else step
 
 
 def _loop_step(step: Step, body: Body, types: Sequence[DType | None]) -> Step:
