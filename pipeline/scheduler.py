@@ -16,7 +16,7 @@ from headrace.trace import Recorder
 
 # On a GPU a batch is staged, enqueued, uploaded, run (two at once) and downloaded. Where calls merge,
 # more slots only make for smaller batches.
-IN_FLIGHT = {"gpu": 6, "cpu": 2}
+IN_FLIGHT = {"gpu": 8, "cpu": 2}
 IN_FLIGHT_MERGING = 4
 
 

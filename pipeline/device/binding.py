@@ -7,13 +7,12 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from headrace.device.borrowing import worth_borrowing
-from headrace.device.copying import SHARE_BYTES
 from headrace.device.device import Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Launch
 
-STALL_SECONDS = 5e-4
+STALL_SECONDS = 3e-3  # a thread that computes keeps the GIL for 5 ms at a time
 
 _ulong = struct.Struct("=Q").pack
 
@@ -38,8 +37,6 @@ class Binding:
         self.generation = -1  # of the arena that the arguments point into
         # An output that is an input as well is never written, so it cannot be written elsewhere.
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
-        # The threads that stage the next batch need the GIL to start and to report.
-        self._yields = plan.layout.input_bytes >= 2 * SHARE_BYTES
         self._arena_arguments: list[tuple[Any, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []
@@ -98,9 +95,11 @@ class Binding:
             kernel.set_arg(index, buffer)
             kernel._set_arg_buf(index + 1, _ulong(start + offset))
 
-    def replay(self, events: dict[int, Any]) -> None:
-        """Enqueues every launch. `events`, by step, starts with the upload's and gains those that are made."""
-        yields = self._yields
+    def replay(self, events: dict[int, Any], yields: bool) -> None:
+        """Enqueues every launch. `events`, by step, starts with the upload's and gains those that are made.
+
+        With `yields`, each launch gives up the GIL, which the threads of other batches need to get on.
+        """
         for bare, command in self._runs:
             for arguments in bare:
                 if yields:

@@ -15,7 +15,7 @@ SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
 Copy = tuple[Array, Array]  # to, from
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-MOST_THREADS = 12
+MOST_THREADS = 8
 
 
 class _Job:
@@ -41,11 +41,22 @@ class _Job:
 _jobs: SimpleQueue[tuple[_Job, list[Copy]]] = SimpleQueue()
 _helpers: list[threading.Thread] = []
 _lock = threading.Lock()
+_callers: set[int] = set()
 
 
 def copy_all(copies: Sequence[Copy], nbytes: int, threads: int) -> None:
     """Makes copies that come to about `nbytes`, on at most `threads` threads, this one among them."""
-    count = min(threads, nbytes // SHARE_BYTES)
+    if nbytes < 2 * SHARE_BYTES:
+        return _copy_in_shares(copies, 1)
+    # Each share waits twice for the GIL, so callers that copy at the same time divide the threads among them.
+    _callers.add(caller := threading.get_ident())
+    try:
+        _copy_in_shares(copies, min(threads // len(_callers), nbytes // SHARE_BYTES))
+    finally:
+        _callers.discard(caller)
+
+
+def _copy_in_shares(copies: Sequence[Copy], count: int) -> None:
     if count < 2:
         for to, source in copies:
             to[...] = source

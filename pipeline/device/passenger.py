@@ -58,12 +58,12 @@ class Passenger(Binding):
             self._legs.append((moving, {steps[0] for steps in readers.values()}, {s[-1] for s in readers.values()}))
         self._route = weakref.ref(route)
 
-    def replay(self, events: dict[int, Any]) -> None:
+    def replay(self, events: dict[int, Any], yields: bool) -> None:
         self._events, self.deliveries = events, []
         if self._legs:
             self._device.conveyor.carry(self._device, self)
         else:
-            super().replay(events)
+            super().replay(events, yields)
 
     def reads_uploads(self, leg: int) -> bool:
         return not all(is_staged for *_, is_staged in self._legs[leg][0])

@@ -121,6 +121,7 @@ class Slot:
         layout = plan.layout
         try:
             began = time.perf_counter_ns()
+            self.device.traffic.arrive(self)
             if binding.borrowable and self.device.is_cpu and not isinstance(binding, Passenger):
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
@@ -150,7 +151,7 @@ class Slot:
                 takes_turns = False  # batches that share a pass over the weights must all run together
             elif takes_turns:
                 self.device.traffic.hold_back(self._queues[0])
-            binding.replay(events)
+            binding.replay(events, yields=takes_turns and self.device.traffic.has_company())
             waits = [events[index] for index in plan.steps[-1].waits]
             self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
             self._queues[0].flush()

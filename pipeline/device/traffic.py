@@ -25,6 +25,13 @@ def has_ended(event: Any) -> bool:
 class Traffic:
     def __init__(self) -> None:
         self._ends: dict[Hashable, Any] = {}  # for each slot in flight, oldest first: its last command's event
+        self._present: set[Hashable] = set()  # those, and the slots that are still being filled
+
+    def arrive(self, slot: Hashable) -> None:
+        self._present.add(slot)
+
+    def has_company(self) -> bool:
+        return len(self._present) > 1
 
     def hold_back(self, queue: Any) -> None:
         """Makes what is enqueued next wait for its turn."""
@@ -45,3 +52,4 @@ class Traffic:
 
     def leave(self, slot: Hashable) -> None:
         self._ends.pop(slot, None)
+        self._present.discard(slot)
