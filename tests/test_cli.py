@@ -6,6 +6,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import onnx.parser
 import pytest
 from typer.testing import CliRunner
 
@@ -116,6 +117,14 @@ def test_quantised_weights_are_those_of_the_library(flag, weights):
     with headrace.BlockingEngine.open(g, weights=weights) as quantised, headrace.BlockingEngine.open(g) as plain:
         np.testing.assert_allclose(np.load("y.npy"), quantised.run(x)["y"], atol=1e-5)
         assert not np.allclose(np.load("y.npy"), plain.run(x)["y"], atol=1e-4)
+
+
+def test_a_sequence_is_written_as_numbered_arrays():
+    graph = "g (float[3, 6] x) => (seq(float[3, 6]) y) { n = Neg(x) y = SequenceConstruct(x, n) }"
+    onnx.save(onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + graph), "two.onnx")
+    headrace_("run", "two.onnx", "x=in.npz", "-o", "out.npz")
+    with np.load("out.npz") as outputs:
+        np.testing.assert_array_equal([outputs["y.0"], outputs["y.1"]], [X, -X])
 
 
 def test_a_bad_option_is_a_usage_error():

@@ -27,6 +27,7 @@ def test_mutated_requests_give_a_result_or_an_input_error():
         ("(float[2] x) => (float[] y) { y = Compress(x, x) }", '"condition" is float32'),
         ("(float[2] x) => (float[] y) { y = Gather(x, x) }", '"indices" is float32'),
         ("(int64[2] x) => (int64[2] y) { y = Softmax(x) }", "is int64, expected floats"),
+        ("(float[2] x) => (float[2] y) { y = SequenceConstruct(x) }", "declares a tensor"),
         ("(undefined[2] x) => (float[2] y) { y = Neg(x) }", "only numeric tensors"),
     ],
 )

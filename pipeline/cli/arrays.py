@@ -80,9 +80,19 @@ def made_up_batch(inputs: Sequence[TensorInfo], rows: int, shapes: Sequence[str]
 def check_destination(path: Path, outputs: Sequence[TensorInfo]) -> None:
     if path.suffix not in (".npy", ".npz"):
         raise InputError(f"got {path} as the output, expected a name that ends in .npy or .npz")
-    if path.suffix == ".npy" and len(outputs) != 1:
+    if path.suffix == ".npy" and (len(outputs) != 1 or outputs[0].sequence or outputs[0].optional):
         names = [info.name for info in outputs]
         raise InputError(f"a .npy file holds one array, but the outputs are {names}; use .npz, or pick with --outputs")
+
+
+def flattened(outputs: Mapping[str, Array | list[Array] | None]) -> Arrays:
+    """A sequence's arrays are named NAME.0, NAME.1 and so on. An empty optional has none."""
+    flat: Arrays = {}
+    for name, value in outputs.items():
+        flat |= (
+            {name: value} if isinstance(value, np.ndarray) else {f"{name}.{i}": a for i, a in enumerate(value or ())}
+        )
+    return flat
 
 
 def write(path: Path, outputs: Mapping[str, Array]) -> None:

@@ -89,7 +89,7 @@ def run(
             arrays.check_destination(output, engine.outputs)
         batch = arrays.read_batch(engine.inputs + engine.optional_inputs, files or ())
         with display.working("Building kernels and running"):
-            outputs = engine.run(batch)
+            outputs = arrays.flattened(engine.run(batch))
     if output:
         arrays.write(output, outputs)
     with np.printoptions(precision=4, threshold=6, linewidth=1000):

@@ -160,9 +160,9 @@ class Program:
             for trace in reversed(traces):
                 if value_of := trace.tape.replay(sizes):
                     return trace, value_of
-            types = {info.name: info.dtype for info in self.outputs} if section.body is self.body else None
+            declared = {info.name: (info.dtype, info.sequence) for info in self.outputs}
             with reported(batch_decides=bool(sizes or self.on_host) or section is not self.entry):
-                trace = trace_stage(request, self.settings, types)
+                trace = trace_stage(request, self.settings, declared if section.body is self.body else None)
             traces[:] = [*traces[1 - TRACES_KEPT :], trace]
             value_of = trace.tape.replay(sizes)
             assert value_of is not None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from ..kernels.language.errors import Unsupported
 from ..kernels.language.memo import remembering
 from ..kernels.language.sizes import Tape
 from ..kernels.language.tensor import Tensor
@@ -82,8 +83,8 @@ class Trace:
 
 
 @remembering()
-def trace_stage(request: Request, settings: Settings, types: Mapping[str, DType] | None) -> Trace:
-    """`types` are those of the model's outputs, if this is the main graph."""
+def trace_stage(request: Request, settings: Settings, types: Mapping[str, tuple[DType, bool]] | None) -> Trace:
+    """`types` are those of the model's outputs, and whether each is a sequence, if this is the main graph."""
     body, tape = request.section.body, Tape(request.sizes)
     boundary = Boundary(request.forms, tape)
     values = {**body.constants, **boundary.values}
@@ -100,11 +101,14 @@ def trace_stage(request: Request, settings: Settings, types: Mapping[str, DType]
     elif types is None:
         left = {name: boundary.leave(name, values[name]) for name in body.results}
     else:
-        left = {name: boundary.leave(name, as_declared(values[name], types[name]), final=True) for name in types}
+        left = {name: boundary.leave(name, as_declared(name, values[name], *types[name]), final=True) for name in types}
     lowered = lower(boundary.inputs, boundary.outputs, settings)
     sequel = Sequel(left, frozenset(halt.wanted), tuple(halt.driven), section)
     return Trace(tape, lowered, frozenset(boundary.on_device), frozenset(boundary.staying), sequel)
 
 
-def as_declared(value: Value, dtype: DType) -> Value:
+def as_declared(name: str, value: Value, dtype: DType, sequence: bool) -> Value:
+    if value is not None and isinstance(value, Tensor) == sequence:
+        found, expected = ("tensor", "sequence") if sequence else ("sequence", "tensor")
+        raise Unsupported(f'the output "{name}" is a {found}, but the model declares a {expected}')
     return value.astype(dtype) if isinstance(value, Tensor) else value

@@ -65,8 +65,9 @@ def encode(model: str, request: Inference, results: Mapping[str, NDArray[Any]]) 
     entries, blocks = [], []
     for name, binary in request.outputs.items():
         array = results[name]
-        if array.dtype not in DATATYPES:
-            raise InputError(f'output "{name}" is {array.dtype}, which the protocol cannot carry')
+        if not isinstance(array, np.ndarray) or array.dtype not in DATATYPES:
+            kind = getattr(array, "dtype", "a sequence or an empty optional")
+            raise InputError(f'output "{name}" is {kind}, which the protocol cannot carry')
         entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if binary:
             entry["parameters"] = {"binary_data_size": array.nbytes}
