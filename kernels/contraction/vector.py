@@ -189,6 +189,6 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and b.dtype == HALF,
             paired=layout.paired,
-            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 3,
+            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 6,
         )
         return [launch]
