@@ -58,7 +58,7 @@ def test_the_vector_core_multiplies_inputs_whose_sizes_vary(transposed, precisio
     b = g.input("b", (2, "n", "k") if transposed else (2, "k", "n"))
     g.output("y", g.matmul(a, b, transpose_a=transposed, transpose_b=transposed))
     with headrace.BlockingEngine.open(g, device="cpu", precision=precision) as engine:
-        for m, k, n in [(33, 70, 65), (64, 128, 128), (2, 3, 5), (300, 701, 90), (260, 1000, 127)]:
+        for m, k, n in [(33, 70, 65), (64, 128, 128), (2, 3, 5), (300, 701, 90), (260, 1000, 127), (70, 1000, 127)]:
             a, b = normal(2, m, k), normal(2, k, n, seed=1)
             feed = {"a": a.swapaxes(1, 2), "b": b.swapaxes(1, 2)} if transposed else {"a": a, "b": b}
             assert error(engine.run(feed)["y"], a.astype(np.float64) @ b) < tolerance

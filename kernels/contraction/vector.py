@@ -1,5 +1,6 @@
 """The core for CPUs: a register tile of native vectors, packed panels of weights, and no barriers."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,9 +9,12 @@ import numpy as np
 from ..builder import Job, Kernel
 from ..language.expression import Expr, variable, vector_variable
 from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
-from ..language.tensor import Packed, Tensor
+from ..language.tensor import Copy, Packed, Tensor
 from ..language.types import FLOAT, HALF, DType
+from ..language.views import pad, permute, reshape
 from ..launch import Array, Launch
+from ..precision import stored_type
+from ..quantized.matrix import packed_in
 from ..target import Settings, Target
 from . import pairing
 from .operands import operand_type
@@ -104,8 +108,19 @@ def prepare(product: Product, settings: Settings) -> Tensor:
         length = rows * round_up(product.n, layout.panel) + layout.paired * pairing.header_length(
             product.k, layout.width
         )
-        b = Packed((product.batch, length), dtype, _pack, [b], layout, dtype, length)
-    return VectorProduct(product, a, b, layout)
+        return VectorProduct(
+            product, a, Packed((product.batch, length), dtype, _pack, [b], layout, dtype, length), layout
+        )
+    if (
+        rough(product.m) <= 4 * BLOCK_ROWS
+        or 4 * rough(product.k) * product.n <= BLOCK_BYTES
+        or packed_in(b) is not None
+    ):
+        return VectorProduct(product, a, b, layout)
+    # Every block of rows would gather the panels again, so a kernel of its own does it once.
+    batch, depth, count = product.batch, product.k, ceil_div(product.n, layout.panel)
+    panels = reshape(pad(b, (batch, depth, count * layout.panel)), (batch, depth, count, layout.panel))
+    return VectorProduct(product, a, Copy(permute(panels, (0, 2, 1, 3)), stored=dtype), layout)
 
 
 @lru_cache(maxsize=4096)
@@ -138,13 +153,16 @@ def _divide(
 
 
 class VectorProduct(Tiled):
+    """B is either [batch, K, N] or, with any other rank, already in panels."""
+
     def __init__(self, product: Product, a: Tensor, b: Tensor, layout: Layout) -> None:
         super().__init__(product, a, b)
         self.k, self.layout = product.k, layout
 
     def generate(self, job: Job) -> list[Launch]:
         kernel, layout, b = Kernel(job), self.layout, self.operands[1]
-        tile, width, packed = layout.tile, layout.width, isinstance(b, Packed)
+        tile, width, packed = layout.tile, layout.width, b.rank != 3
+        weight_type = stored_type(b, job.settings)
         batch, m = variable("batch", self.batch), variable("m", self.m)
         constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width)
         if varies(self.n):
@@ -155,7 +173,7 @@ class VectorProduct(Tiled):
             for name, lanes in [("load_b", width)] + [("load_b_single", 1)] * bool(tails):
                 at = (batch, variable("k", self.k), vector_variable("n", self.n, lanes))
                 kernel.define(name, "int batch, int k, int n", kernel.element(b, at), lanes)
-        elif b.dtype == HALF:
+        elif weight_type == HALF:
             kernel.include("half", FLOAT, width)
 
         def index(lanes: int) -> tuple[Expr, ...]:
@@ -164,7 +182,7 @@ class VectorProduct(Tiled):
         kernel.define_epilogue("int batch, int m, int n", index, [width, *tails])
         kernel.define_epilogue_prefetch("int batch, int m, int n", index(width), m)
 
-        streams = packed and b.shape[1] * b.dtype.itemsize <= BLOCK_BYTES
+        streams = packed and math.prod(b.shape[1:]) * weight_type.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
         max_tiles = (STREAMED_ROWS if streams else BLOCK_ROWS) // tile.rows
         max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
@@ -187,7 +205,7 @@ class VectorProduct(Tiled):
             run_width=run_width,
             tails=tuple(tails),
             packed=packed,
-            half_weights=packed and b.dtype == HALF,
+            half_weights=packed and weight_type == HALF,
             paired=layout.paired,
             prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 6,
         )
