@@ -26,9 +26,7 @@ def generate_transpose(job: Job) -> Launch | None:
     if len(axes) < 2 or width < 4 or root.dtype == BOOL or register_type(root.dtype).itemsize != 4:
         return None
     across = root.shape[axes[-1]]
-    side = width if across >= width else across
-    if varies(side):
-        return None
+    side = width if varies(across) else min(width, across)
 
     def index(along: list[int], p: Expr, q: Expr) -> Index:
         rest = [axis for axis in axes[:-1] if axis not in along]
@@ -45,13 +43,15 @@ def generate_transpose(job: Job) -> Launch | None:
         return gathers(Kernel(job).element(root, at))
 
     now = gathers(Kernel(job).element(root, index([], ZERO, sliding_variable("q", across, min(width, side)))))
-    if not now:
+    if not now or across < side:  # sizes are asked about last, so that they tie few traces
         return None
     # Two axes may serve as one, as an image's do. A narrow output is interleaved, so its vectors must follow on.
     ends = range(len(axes) - 1, 0, -1) if side == width else [len(axes) - 1]
     choices = [axes[end - count : end] for end in ends for count in (2, 1) if count <= end]
-    along = min((each for each in choices if length(each) >= width), key=gathers_along, default=None)
-    if along is None or gathers_along(along) >= now:
+    along = min(
+        (each for each in choices if varies(length(each)) or length(each) >= width), key=gathers_along, default=None
+    )
+    if along is None or gathers_along(along) >= now or length(along) < width:
         return None
 
     kernel, size, kind = Kernel(job), length(along), c_type(root.dtype, width)

@@ -98,7 +98,7 @@ class Stages:
         values = dict(zip(body.inputs, arguments, strict=True))
         for name, value in values.items():
             if isinstance(value, Held) and isinstance(value.data, np.ndarray) and value.data.size <= SMALL:
-                is_read = body.is_read(name, value.dtype, value.shape == value.data.shape)
+                is_read = body.is_read(name, value.dtype, value.data.size if value.shape == value.data.shape else None)
                 values[name] = value.shown(name) if is_read else replace(value, content=None)
         results = self._run(body, values)
         return [results[name] for name in body.results]

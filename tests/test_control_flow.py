@@ -187,6 +187,8 @@ def test_a_loop_gathers_a_sequence_of_ragged_pieces():
     x, ends = normal(300), [200, 0, 7, 300, 1]
     with opened(text) as engine:
         close(engine.run({"x": x, "ends": ends})["y"], np.concatenate([x[:end] for end in ends]))
+        close(engine.run({"x": x, "ends": [9] * 90})["y"], np.tile(x[:9], 90))
+        assert len(engine._scheduler.runners()[0].program._traces) < 20
 
 
 def test_sequences_are_lists_and_empty_optionals_are_none():

@@ -80,6 +80,19 @@ def test_a_float_that_decides_a_shape_is_not_compiled_into_other_kernels():
     close(outputs["y"], x * 77.25)
 
 
+@pytest.mark.parametrize("kind", ["int32", "int64"])
+def test_a_number_that_decides_a_shape_keeps_the_range_of_its_type(kind):
+    text = f"""g (float[n] x, {kind}[1] end) => (float[?] y, {kind}[1] square) <{kind}[1] start = {{1}}> {{
+        y = Slice(x, start, end)
+        square = Mul(end, end)
+    }}"""
+    with opened(text) as engine:
+        for end in np.array([[5], [-2], [100_000], [np.iinfo(kind).max]], kind):
+            outputs = engine.run({"x": (x := normal(9)), "end": end})
+            close(outputs["y"], x[1 : end[0]])
+            assert outputs["square"] == end * end
+
+
 def test_a_constant_that_doubles_itself_is_refused_before_it_is_made():
     doubling = "\n".join(f"c{at + 1} = Concat<axis = 0>(c{at}, c{at})" for at in range(29))
     text = f"g (float[1] x) => (float[?] y) {{ c0 = Constant<value_floats = [1.0]>() {doubling} y = Add(x, c29) }}"

@@ -3,7 +3,7 @@
 from ..builder import Job, Kernel
 from ..contraction.vector import native_width
 from ..language.expression import variable, vector_variable
-from ..language.sizes import ceil_div, estimate, largest_dividing, rough, round_up
+from ..language.sizes import ceil_div, largest_dividing, rough, round_up, smaller
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, c_type
 from ..launch import Launch
@@ -42,7 +42,7 @@ class VectorAttention(Attention):
         # Each block of queries transposes the keys anew, so a head is cut up only to fit or to feed idle cores.
         down = ceil_div(self.m, max_rows)
         if rough(self.batch) < target.compute_units and self.m > 4 * rows:
-            down = round_up(down, min(4, ceil_div(target.compute_units, estimate(self.batch))))
+            down = round_up(down, smaller(4, ceil_div(target.compute_units, rough(self.batch))))
         constants: dict[str, int | str] = {"M": self.m, "LENGTH": self.length, "DOWN": down}
         constants |= {"DEPTH": self.depth, "VALUE_DEPTH": self.width, "ZERO_IF_EMPTY": self.zero_if_empty}
         constants |= {"ROWS": rows, "MAX_ROWS": max_rows, "KEYS": keys, "KEY_PANEL": panel}

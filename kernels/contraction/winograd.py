@@ -13,7 +13,7 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from ..builder import Generated, Job, Kernel
 from ..language.expression import Index, variable, vector_variable
-from ..language.sizes import ceil_div, estimate, largest_dividing, varies
+from ..language.sizes import ceil_div, decide, largest_dividing, rough, varies
 from ..language.tensor import Packed, Shape, Tensor
 from ..language.types import FLOAT, HALF, c_type
 from ..language.views import pad
@@ -57,16 +57,19 @@ def choose_size(node: Convolution, settings: Settings) -> int | None:
     if not forced and (settings.algorithm != "auto" or settings.core != "vector" or channels % 8 or outputs % 8):
         return None
     batch = TYPICAL_BATCH if varies(x.shape[0]) else x.shape[0]
+    # The larger tile would magnify half precision's rounding too much.
+    sizes = (2,) if settings.half or node.dtype == HALF else (2, 4)
+    return decide(_cheapest, sizes if forced else (None, *sizes), batch, channels, outputs, *map(rough, windows.count))
 
+
+def _cheapest(sizes: tuple[int | None, ...], batch: int, channels: int, outputs: int, *counts: int) -> int | None:
     def cost(size: int | None) -> float:
         points = (size + 2) ** 2 if size else 9
-        rows = batch * math.prod(ceil_div(estimate(count), size or 1) for count in windows.count)
+        rows = batch * math.prod(ceil_div(count, size or 1) for count in counts)
         transforms = TRANSFORM_COST * rows * (channels + outputs) if size else 0
         return points * (channels * outputs * math.hypot(rows, WEIGHT_COST) + transforms)
 
-    # The larger tile would magnify half precision's rounding too much.
-    sizes = [2] if settings.half or node.dtype == HALF else [2, 4]
-    return min([*sizes] if forced else [None, *sizes], key=cost)
+    return min(sizes, key=cost)
 
 
 def _transform_weights(weights: Array, size: int) -> Array:

@@ -190,6 +190,8 @@ class Constant(Tensor):
 
     def __init__(self, array: Array, dtype: DType | None = None) -> None:
         dtype = array.dtype if dtype is None else dtype
+        if array.dtype == object and dtype.kind == "i" and not all(-(2**31) <= each < 2**31 for each in array.flat):
+            array = np.array([_wrapped(each, dtype) for each in array.flat], object).reshape(array.shape)
         self.varying = [each for each in array.flat if isinstance(each, Size)] if array.dtype == object else []
         self.value = array if self.varying else array.astype(dtype, copy=False)
         super().__init__(array.shape, dtype)
@@ -213,6 +215,12 @@ class Constant(Tensor):
         for number, value in enumerate(values[1:], 1):
             result = where(equal(position, number), value, result)
         return result
+
+
+def _wrapped(number: int, dtype: DType) -> int:
+    """Kernels take a Size as an int32, so a larger one is fixed. It overflows as its type would."""
+    half = 1 << 8 * dtype.itemsize - 1
+    return number if -(2**31) <= number < 2**31 else (int(number) + half) % (2 * half) - half
 
 
 @dataclass(frozen=True)

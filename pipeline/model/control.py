@@ -1,5 +1,6 @@
 """If, Loop, Scan and SequenceMap, written once for both machines: inlined, or run as stages."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -39,10 +40,23 @@ def map_sequence(body: Body, count: int, machine: Machine, inputs: list[Any]) ->
     return [tuple(row[column] for row in rows) for column in range(len(body.results))]
 
 
-def loop(body: Body, count: int, types: Sequence[DType | None], machine: Machine, inputs: list[Any]) -> list[Any]:
+def appended(body: Body, count: int) -> list[int]:
+    """Which of a loop's states are sequences that a trip adds to and otherwise leaves alone."""
+    uses = Counter([*(name for step in body.steps for name in step.inputs), *body.results])
+    appends = {
+        (step.inputs[0], step.outputs[0]) for step in body.steps if step.kind == "SequenceInsert" and not step.host
+    }
+    states = enumerate(zip(body.inputs[2 : 2 + count], body.results[1:], strict=False))
+    return [at for at, (old, new) in states if (old, new) in appends and uses[old] == uses[new] == 1]
+
+
+def loop(
+    body: Body, count: int, types: Sequence[DType | None], growing: Sequence[int], machine: Machine, inputs: list[Any]
+) -> list[Any]:
     """The inputs are the limit on trips, the condition, `count` states, and what the body captures.
 
-    `types` are those declared for the outputs that are stacked.
+    `types` are those declared for the outputs that are stacked. Each trip finds the `growing` sequences empty, so
+    that all trips are alike.
     """
     limit = None if inputs[0] is None else machine.number(inputs[0])
     going, state, captured = inputs[1], inputs[2 : 2 + count], inputs[2 + count :]
@@ -50,12 +64,18 @@ def loop(body: Body, count: int, types: Sequence[DType | None], machine: Machine
     def run(trip: int) -> list[Any]:
         return machine.call(body, [*map(machine.constant, (np.int64(trip), np.True_)), *state, *captured])
 
+    grown = {at: list(state[at]) for at in growing}
+    state = [() if at in grown else each for at, each in enumerate(state)]
     before, rows = state, list[list[Any]]()
     while (limit is None or len(rows) < limit) and (inputs[1] is None or machine.number(going)):
         before = state = machine.next_trip(len(rows), limit, before, state)
         going, *results = run(len(rows))
         state = results[:count]
+        for at, items in grown.items():
+            items += state[at]
+            state[at] = ()
         rows.append(results[count:])
+    state = [tuple(grown[at]) if at in grown else each for at, each in enumerate(state)]
     if rows or not types:
         return [*state, *map(machine.stack, zip(*rows, strict=True))]
     # A loop with no trips is always inlined, so a trip costs nothing here, and tells the shape of the rows.

@@ -1,6 +1,7 @@
 """A model, ready to be turned into launches for any batch."""
 
 import contextlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -54,8 +55,9 @@ def _describe(value: ir.Value) -> TensorInfo:
     return TensorInfo(value.name or "", kind.dtype.numpy(), None if sequence else shape, optional, sequence)
 
 
-def _is_fixed(info: TensorInfo) -> bool:
-    return info.shape is not None and all(isinstance(size, int) for size in info.shape)
+def _fixed_size(info: TensorInfo) -> int | None:
+    fixed = [size for size in info.shape or () if isinstance(size, int)]
+    return math.prod(fixed) if info.shape is not None and len(fixed) == len(info.shape) else None
 
 
 @contextlib.contextmanager
@@ -89,7 +91,9 @@ class Program:
         self.outputs = tuple(_describe(named[name]) for name in results)
         self.entry = self.body.section(self.body.steps)
         # The inputs whose elements decide a shape, and so are read on the host while they are small.
-        self.on_host = {info.name for info in self.inputs if self.body.is_read(info.name, info.dtype, _is_fixed(info))}
+        self.on_host = {
+            info.name for info in self.inputs if self.body.is_read(info.name, info.dtype, _fixed_size(info))
+        }
         self._defaults = {
             info.name: stored(named[info.name]) for info in self.inputs if info.name in graph.initializers
         }

@@ -10,6 +10,8 @@ import numpy as np
 
 from ..kernels.language.types import DType
 
+FEW = 16  # up to this many numbers are traced as sizes, so that other values compile nothing
+
 # Shape arithmetic is written with these. On a few integers they run on the host, where sizes keep their formulas.
 ARITHMETIC = frozenset(
     {"Add", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Equal", "Less", "LessOrEqual", "Greater"}
@@ -68,9 +70,9 @@ class Body:
             self._sections.setdefault(steps, Section(self, steps, tuple(free_names(steps, self.results))))
         return self._sections[steps]
 
-    def is_read(self, name: str, dtype: DType, fixed_shape: bool) -> bool:
+    def is_read(self, name: str, dtype: DType, fixed_size: int | None) -> bool:
         """Whether to show the tracer the elements of a small input."""
-        return name in self.on_host or (name in self.shape_like and fixed_shape and dtype.kind in "ib")
+        return name in self.on_host or (name in self.shape_like and are_few_integers(dtype, fixed_size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +82,10 @@ class Section:
     body: Body
     steps: tuple[Step, ...]
     live: tuple[str, ...]  # what they need from before
+
+
+def are_few_integers(dtype: DType, fixed_size: int | None) -> bool:
+    return dtype.kind in "ib" and fixed_size is not None and fixed_size <= FEW
 
 
 def free_names(steps: Sequence[Step], results: Iterable[str]) -> list[str]:

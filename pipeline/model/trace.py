@@ -10,9 +10,9 @@ from .. import limits
 from ..errors import Error
 from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.sizes import hint, varies
-from ..kernels.language.tensor import SMALL, Constant, Input, Tensor, current_label, in_order, tensor
+from ..kernels.language.tensor import Constant, Input, Tensor, current_label, in_order, tensor
 from ..kernels.language.views import concatenate, reshape
-from .steps import ARITHMETIC, Body, Machine, Step
+from .steps import ARITHMETIC, Body, Machine, Step, are_few_integers
 
 Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
 
@@ -53,13 +53,15 @@ class Tracer:
         for step in steps:
             if not all(name in values for name in step.inputs):
                 halt.rest.append(step)
-            elif unread := _unread(step, values, shape_like):
+                continue
+            host = _host_inputs(step, values, shape_like)
+            if unread := [name for name in host if not _is_readable(values[name])]:
                 halt.wanted.update(unread)
                 halt.rest.append(step)
             else:
                 self._traced += 1
                 current_label.set(step.label)
-                inputs = [_content(values[name]) if name in step.host else values[name] for name in step.inputs]
+                inputs = [_content(values[name]) if name in host else values[name] for name in step.inputs]
                 try:
                     values.update(run_step(step, self, inputs))
                 except NeedsData:
@@ -130,14 +132,10 @@ def _is_readable(value: Value) -> bool:
     return nodes is not None and all(node.known or hint(node.size) <= HOST_ELEMENTS for node in nodes)
 
 
-def _is_few_integers(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.dtype.kind in "ib" and not varies(value.size) and value.size <= SMALL
-
-
-def _unread(step: Step, values: dict[str, Value], shape_like: frozenset[str]) -> list[str]:
-    """What must be downloaded first. Where arithmetic leads to a shape, that is the numbers it starts from."""
-    names = step.host
+def _host_inputs(step: Step, values: dict[str, Value], shape_like: frozenset[str]) -> tuple[str, ...]:
+    """Where arithmetic leads to a shape, the numbers that it starts from are downloaded, and not its result."""
     if step.kind in ARITHMETIC and not shape_like.isdisjoint(step.outputs):
-        given = tuple(filter(None, step.inputs))
-        names = given if all(_is_few_integers(values[name]) for name in given) else names
-    return [name for name in names if not _is_readable(values[name])]
+        given = [values[name] for name in step.inputs if name]
+        if all(isinstance(x, Tensor) and are_few_integers(x.dtype, None if varies(x.size) else x.size) for x in given):
+            return step.inputs
+    return step.host

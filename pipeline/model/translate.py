@@ -248,7 +248,8 @@ def _checking_kinds(step: Step, kinds: Mapping[int, tuple[str, str]]) -> Step:
 
 def _loop_step(step: Step, body: Body, types: Sequence[DType | None]) -> Step:
     inputs = step.inputs + body.inputs[len(step.inputs) :]
-    call = partial(control.loop, body, len(step.inputs) - 2, types)
+    count = len(step.inputs) - 2
+    call = partial(control.loop, body, count, types, control.appended(body, count))
     host = tuple(filter(None, inputs[:2]))
     return replace(step, call=call, inputs=inputs, host=host, hints=_hints(inputs, body.inputs, body))
 

@@ -11,9 +11,9 @@ from ..kernels.language.sizes import Size, Tape, static_factor, varies
 from ..kernels.language.tensor import SMALL, Constant, Input, Tensor
 from ..kernels.language.types import FLOAT, INT32, INT64, DType
 from ..kernels.launch import Array
+from .steps import FEW
 from .trace import Shown, Value
 
-FEW = 16  # up to this many numbers are traced as sizes, so that other values compile nothing
 INT32_RANGE = range(-(2**31) + 1, 2**31 - 1)
 
 
