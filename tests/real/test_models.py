@@ -1,5 +1,6 @@
 """Whole models give ONNX Runtime's answers."""
 
+import onnx
 import onnxruntime
 import pytest
 
@@ -45,9 +46,39 @@ def test_reference_model_with_published_weights(store, name, precision):
     assert_matches(path, batches_for(path), precision)
 
 
-@pytest.mark.parametrize(
-    "name", [*catalog.ARCHITECTURES, *(pytest.param(name, marks=pytest.mark.online) for name in catalog.PUBLISHED)]
-)
-def test_other_model(store, name):
+PUBLISHED = [pytest.param(name, marks=pytest.mark.online) for name in catalog.PUBLISHED if name != "more/piper"]
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", [*catalog.ARCHITECTURES, *PUBLISHED])
+def test_other_model(store, name, precision):
     path = store.export(name)
-    assert_matches(path, catalog.load_samples(path))
+    assert_matches(path, catalog.load_samples(path), precision)
+
+
+@pytest.mark.online
+def test_the_piper_voice(store):
+    """Its vocoder magnifies rounding a thousand times: on the longer sample, ONNX Runtime's sound is 3e-4 from
+    the one in float64, and moves by 1e-4 with its optimisation level. So the usual bound is held up to the
+    vocoder, and the sound gets ten times that bound."""
+    path, spectrum = store.export("more/piper"), "/dec/conv_pre/Conv_output_0"
+    model = onnx.load(path)
+    model.graph.output.add(name=spectrum)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    with headrace.BlockingEngine.open(path, outputs=[spectrum, "output"]) as engine:
+        for batch in catalog.load_samples(path):
+            pairs = zip(engine.run(batch).values(), session.run([spectrum, "output"], batch), strict=True)
+            for (found, expected), bound in zip(pairs, (1e-4, 1e-3), strict=True):
+                assert found.shape == expected.shape
+                assert catalog.relative_error(found, expected) <= bound
+
+
+@pytest.mark.online
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_model_that_onnx_runtime_has_optimised(store, tmp_path, precision):
+    from onnxruntime.transformers import optimizer
+
+    optimised = optimizer.optimize_model(str(store.export("real/all-MiniLM-L6-v2")), "bert", 12, 384, opt_level=0)
+    assert {"Attention", "EmbedLayerNormalization"} <= {node.op_type for node in optimised.nodes()}
+    optimised.save_model_to_file(path := str(tmp_path / "model.onnx"))
+    assert_matches(path, batches_for(path)[:3], precision)
