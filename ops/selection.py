@@ -31,8 +31,8 @@ def _flat(x: Tensor) -> Tensor:
 def _placed(values: Tensor, places: Tensor) -> Tensor:
     """Rows of int32, with each of `values` moved to its place. A negative place drops it."""
     shape = (math.prod(places.shape[:-1]), places.shape[-1], 1)
-    columns = (views.reshape(views.broadcast(each, places.shape), shape) for each in (places, values))
-    return views.reshape(scatter(views.full(shape, 0, INT32), *columns), places.shape)
+    updates = views.reshape(views.broadcast(values, places.shape), shape)
+    return views.reshape(scatter(views.full(shape, 0, INT32), views.reshape(places, shape), updates), places.shape)
 
 
 def _taken(x: Tensor, order: Tensor) -> Tensor:
