@@ -12,7 +12,11 @@ from headrace.device.driver import cl, reporting
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Source
 
-OPTIONS = b"-cl-std=CL1.2"
+
+def _options(device: Any) -> bytes:
+    # By default a quotient may be 2.5 ulp off, and then floor(6 / 3) need not be 2.
+    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return b"-cl-std=CL1.2" + (b" -cl-fp32-correctly-rounded-divide-sqrt" if exact else b"")
 
 
 def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
@@ -21,7 +25,7 @@ def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
     identity: tuple[str, ...] = (device.platform.version, device.name, device.version, device.driver_version)
     # Intel's runtime can be told to build for an older CPU, and once it loads such a binary it builds all others so.
     identity += (os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", ""),)
-    key = repr((identity, device.native_vector_width_float, OPTIONS, source.hopper, source.text)).encode()
+    key = repr((identity, device.native_vector_width_float, _options(device), source.hopper, source.text)).encode()
     path = folder / "programs" / hashlib.sha256(key).hexdigest()
     if binary := read_checked(path):
         with suppress(cl.Error):
@@ -74,7 +78,7 @@ def _digest(path: Path, content: bytes) -> bytes:
 def _from_source(context: Any, source: Source) -> Any:
     program = cl._cl._Program(context, source.text)
     try:
-        program._build(OPTIONS + b" -w")
+        program._build(_options(context.devices[0]) + b" -w")
     except cl.Error as error:
         log = program.get_build_info(context.devices[0], cl.program_build_info.LOG)
         raise DeviceError(f"building kernel {source.name} failed: {error}\n{log.strip()}") from error
@@ -83,5 +87,5 @@ def _from_source(context: Any, source: Source) -> Any:
 
 def _from_binary(context: Any, binary: bytes) -> Any:
     program = cl._cl._Program(context, context.devices, [binary])
-    program._build(OPTIONS)
+    program._build(_options(context.devices[0]))
     return program
