@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import CORES, ROOT, corners, interfaces, opening, overlap, profiling, quantized, speed
+from . import CORES, ROOT, corners, interfaces, opening, overlap, pictures, profiling, quantized, speed
 from .models import catalog, skeleton
 from .models.store import MINILM, Store
 from .operators import CASES
@@ -180,6 +180,12 @@ def trace(
 def overlap_command(files: list[Path]) -> None:
     """Say whether saved traces show an upload, a kernel and a download at one instant, and two branches together."""
     finish(itertools.chain.from_iterable(map(overlap.overlaps, files)), None)
+
+
+@app.command()
+def draw(kind: Literal["ratios", "trace"], out: Path, files: list[Path]) -> None:
+    """Draw the files of `speed --json`, or one saved trace, as the SVG picture OUT."""
+    out.write_text(pictures.draw_ratios(files) if kind == "ratios" else pictures.draw_trace(files[0]))
 
 
 @app.command("quantized")

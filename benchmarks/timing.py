@@ -9,7 +9,7 @@ from .jobs import wait_turn
 from .models.catalog import Batch, random_batch
 
 ROTATION = 8  # different batches
-ROUND_SECONDS = 0.1  # at least, so that filling and draining a pipeline counts for little
+ROUND_SECONDS = 0.2  # at least, so that filling and draining a pipeline counts for little
 
 # Runs the batches, and returns only when every output is on the host.
 Way = Callable[[Sequence[Batch]], object]
