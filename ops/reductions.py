@@ -100,17 +100,20 @@ def softmax_(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     return softmax(x, _softmax_axes(x, axis, opset))
 
 
+def _log_of_total(shifted: Tensor, axes: Sequence[int]) -> Tensor:
+    """log(sum(exp(shifted))), where the maximum is 0. Its term of 1 would swamp small ones, so it is kept apart."""
+    is_top, x = f.equal(shifted, 0), as_float(shifted)
+    rest, tops = total(f.where(is_top, 0, f.exp(x)), axes), total(is_top.astype(x.dtype), axes)
+    return log1p(rest + (tops - 1))
+
+
 @operator("Log")
-def logarithm(x: Tensor) -> Tensor:
-    """The sum in a log-softmax holds a 1 that would swamp the small terms, so that is kept out of it."""
-    match x:
-        case Reduce(
-            combine=f.add, operands=(Map(function=f.exp, operands=(Map(function=f.subtract) as shifted,)) as powers,)
-        ):
+def log(x: Tensor) -> Tensor:
+    match x:  # a log-softmax that is spelt out
+        case Reduce(combine=f.add, operands=(Map(function=f.exp, operands=(Map(function=f.subtract) as shifted,)),)):
             scores, top = shifted.operands
             if isinstance(top, Reduce) and (top.combine, top.operands, top.axes) == (f.maximum, (scores,), x.axes):
-                is_top = f.equal(shifted, 0)
-                return log1p(total(f.where(is_top, 0, powers), x.axes) + (total(is_top.astype(x.dtype), x.axes) - 1))
+                return _log_of_total(shifted, x.axes).astype(x.dtype)
     return f.log(x)
 
 
@@ -118,7 +121,7 @@ def logarithm(x: Tensor) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
     shifted = x - reduce(f.maximum, x, axes)
-    return shifted - logarithm(total(f.exp(shifted), axes))
+    return shifted - _log_of_total(shifted, axes).astype(x.dtype)
 
 
 @operator("Hardmax")

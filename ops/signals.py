@@ -76,5 +76,5 @@ def mel_weight_matrix(
     low, high = (math.log1p(float(each.array().item()) / 700) for each in (lowest, highest))
     edges = (size + 1) * 700 * np.expm1(np.linspace(low, high, count + 2, endpoint=False)) // hertz
     left, centre, right = (tensor(edges[at : at + count], np.float32) for at in range(3))
-    slope = f.where(bins < centre, (bins - left) / (centre - left), (bins - right) / (centre - right))
+    slope = f.where(bins < centre, (bins - left) / (centre - left), f.subtract(right, bins) / (right - centre))
     return f.where(f.equal(bins, centre), 1, f.maximum(slope, 0)).astype(type_of(output_datatype))

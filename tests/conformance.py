@@ -5,13 +5,14 @@ and writes the support table in docs/operators.md. Exits with 1 if any test is n
 """
 
 import argparse
+import copy
 import multiprocessing
 import re
 import sys
 import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -50,11 +51,25 @@ def _tensors(outputs):
     return [tensor for each in outputs for tensor in (each if isinstance(each, list) else [each])]
 
 
-def check(name, **options):
+def _restated(model, inputs, form):
+    """The same test with every size left open, or with the inputs as weights. Each takes other paths."""
+    model, batch = copy.deepcopy(model), {}
+    for port, value in zip(list(model.graph.input), inputs, strict=True):
+        if form == "weights" and port.type.HasField("tensor_type"):
+            model.graph.input.remove(port)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value, port.name))
+        else:
+            batch[port.name] = value
+        for size in port.type.tensor_type.shape.dim if form == "open" else ():
+            size.Clear()
+    return model, batch
+
+
+def check(name, form="given"):
     """Raises ModelError if the model is refused, and AssertionError if an answer is wrong."""
     case = cases()[name]
     for inputs, expected in case.data_sets:
-        found = backend.run_model(case.model, [_as_array(each) for each in inputs], **options)
+        found = backend.run_model(*_restated(case.model, [_as_array(each) for each in inputs], form))
         expected = [_as_array(each) for each in expected]
         if RANDOM.match(name):
             assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in expected]
@@ -70,9 +85,9 @@ def check(name, **options):
             Runner.assert_similar_outputs(_tensors(expected), _tensors(found), case.rtol, case.atol)
 
 
-def outcome(name):
+def outcome(form, name):
     try:
-        check(name)
+        check(name, form)
     except headrace.ModelError as error:
         return "refused", str(error)
     except AssertionError as error:
@@ -120,19 +135,21 @@ def write_page(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression")
+    parser.add_argument("--form", choices=["given", "open", "weights"], default="given", help=_restated.__doc__)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--width", type=int, default=200, help="characters of each message")
     arguments = parser.parse_args()
     names, results = [name for name in cases() if re.search(arguments.pattern, name)], {}
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = pool.map(outcome, names, chunksize=8) if arguments.jobs > 1 else map(outcome, names)
+        run = partial(outcome, arguments.form)
+        outcomes = pool.map(run, names, chunksize=8) if arguments.jobs > 1 else map(run, names)
         for name, (state, why) in zip(names, outcomes, strict=True):
             results[name] = state, why
             if why:
                 print(state, name, " ".join(why.split())[: arguments.width], flush=True)
     counts = Counter(state for state, _ in results.values())
     print(", ".join(f"{count} {state}" for state, count in counts.most_common()))
-    if not arguments.pattern:
+    if not arguments.pattern and arguments.form == "given":
         write_page(results)
     return bool(counts["wrong"] or counts["failed"])
 

@@ -10,16 +10,17 @@ import pytest
 
 import headrace
 from headrace import backend
+from headrace.ops import find
 
-SAMPLE, PARTS = 60, 3
+SAMPLE = 20
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_a_sample_passes_and_only_what_the_table_lists_is_refused(part):
+@pytest.mark.parametrize("form", ["given", "open", "weights"])
+def test_a_sample_passes_and_only_what_the_table_lists_is_refused(form):
     partly = re.findall(r"^\| (\S+) \| \d+ of \d+ \| \S+ ", conformance.PAGE.read_text(), re.MULTILINE)
-    for name in random.Random(0).sample(list(conformance.cases()), SAMPLE)[part::PARTS]:
+    for name in random.Random(form).sample(list(conformance.cases()), SAMPLE):
         try:
-            conformance.check(name)
+            conformance.check(name, form)
         except headrace.ModelError:
             assert conformance.operator_of(name) in partly, name
 
@@ -40,3 +41,18 @@ def test_a_prepared_model_takes_a_list_or_a_mapping_until_it_is_closed():
     prepared.close()
     with pytest.raises(headrace.ClosedError):
         prepared.run({"x": [1]})
+
+
+def test_operators_take_every_input_and_attribute_of_every_opset():
+    misfits = []
+    for opset in range(7, onnx.defs.onnx_opset_version() + 1):
+        for name in {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}:
+            if onnx.defs.has(name, opset) and (operator := find("", name, opset)):
+                schema = onnx.defs.get_schema(name, opset)
+                try:
+                    operator.bind(
+                        [each.name for each in schema.inputs], dict.fromkeys(schema.attributes), opset=opset, outputs=1
+                    )
+                except TypeError as error:
+                    misfits.append(f"{name}-{schema.since_version}: {error}")
+    assert not set(misfits)
