@@ -13,7 +13,7 @@ import numpy as np
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import Expr, Index, constant, within
-from ..kernels.language.sizes import ceil_div, exact_quotient, same, varies
+from ..kernels.language.sizes import Size, ceil_div, exact_quotient, like, same, varies
 from ..kernels.language.tensor import Compute, Copy, Tensor, compute
 from ..kernels.language.types import FLOAT, INT32, INT64, DType, is_float, register_type
 from ..kernels.language.views import View, full, replace, reshape
@@ -163,6 +163,11 @@ def _extents(
         raise Invalid(f"got {len(values)} scales and {len(wanted)} sizes, expected {len(old)} of just one kind")
     if values:
         ratios = [_fraction(float(value)) for value in values]
+        if isinstance(scales, Tensor) and not scales.known:  # they follow the sizes, so must not be compiled in
+            ratios = [
+                (like(up, size), like(down, size)) if isinstance(size, Size) and up != down else (up, down)
+                for size, (up, down) in zip(old, ratios, strict=True)
+            ]
         return [(size * up // down, up, down) for size, (up, down) in zip(old, ratios, strict=True)]
     if policy == "stretch":
         return list(zip(wanted, wanted, old, strict=True))

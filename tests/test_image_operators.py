@@ -161,6 +161,19 @@ def test_a_new_image_size_compiles_nothing(tmp_path):
         assert engine.statistics().programs_compiled == compiled
 
 
+def test_scales_computed_from_the_size_compile_nothing_more(tmp_path):
+    g = headrace.Graph()
+    x = g.input("x", (1, 16, "height", "width"))
+    scales = g.op("Div", np.float32([1, 16, 40, 40]), g.op("Cast", g.op("Shape", x), to=1))
+    g.output("y", g.op("Resize", x, None, scales, mode="linear"))
+    compiled = set()
+    with headrace.BlockingEngine.open(g, cache_dir=tmp_path) as engine:
+        for image in normal(1, 16, 17, 18), normal(1, 16, 23, 29):
+            assert_close(engine.run(image).values(), resize(image, sizes=[1, 16, 40, 40], mode="linear").in_float64())
+            compiled.add(engine.statistics().programs_compiled)
+    assert len(compiled) == 1
+
+
 def test_points_far_outside_an_image_sample_zeros():
     grid = np.float32([[[[1e30, 0], [0, -3e9], [5, 5]]]])
     Node("GridSample", WIDE, grid).check([np.zeros((1, 32, 1, 3))])
