@@ -1,11 +1,13 @@
 """The CPU's own kernels, and the algorithms that trade multiplications for additions, against float64."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import headrace
+from headrace.kernels.target import Settings
 
 CPU = pytest.mark.skipif(not any(each.kind == "cpu" for each in headrace.devices()), reason="there is no CPU device")
 
@@ -253,3 +255,21 @@ def test_large_inputs_are_read_in_place_wherever_they_start():
             for number, outputs in enumerate(results):
                 np.testing.assert_array_equal(outputs["y"], number - b)
         assert number == 5
+
+
+@CPU
+@pytest.mark.parametrize("width", [4, 8])
+def test_narrower_vectors_give_the_same_results(width, monkeypatch):
+    def narrowed(target, *rest, **options):
+        return Settings(replace(target, vector_width=width, spare_adders=False), *rest, **options)
+
+    monkeypatch.setattr("headrace.runner.Settings", narrowed)
+    x, stem, window, mix = normal(2, 3, 30, 50), normal(24, 3, 3, 3), normal(24, 1, 3, 3), normal(48, 24, 3, 3)
+
+    def build(g, x):
+        y = g.conv(g.conv(x, stem, padding=1), window, groups=24, stride=2)
+        return g.conv(y, mix, padding=1)
+
+    y, variants = run(build, x, device="cpu", algorithm="winograd")
+    assert all(name in variants for name in ("transpose", "chain", "winograd", f"6x{2 * width}"))
+    assert error(y, convolved(convolved(convolved(x, stem, padding=1), window, 2, groups=24), mix, padding=1)) < 5e-6
