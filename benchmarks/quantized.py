@@ -12,6 +12,7 @@ import numpy as np
 import headrace
 from headrace.kernels.quantized.fitting import quantize
 from headrace.options import NAMED_WEIGHTS
+from headrace.scheduler import IN_FLIGHT
 
 from .contenders.ours import driver, judge
 from .jobs import Job, Result, run_jobs, wait_turn
@@ -140,7 +141,7 @@ def measure(setup: Setup, parts: Sequence[str], trace_file: Path) -> Iterator[Me
                 vit = job("network", {"weights": weights}, size=size, **files)
                 jobs["vit", weights] = replace(vit, after=answers["vit_b_16"])
         for name, file in (("resident", None), ("streamed", trace_file)) * ("streamed" in parts):
-            options = {"weights": "int8", "dequantize": "staged", "in_flight": 4, **setup.options}
+            options = {"weights": "int8", "dequantize": "staged", "in_flight": IN_FLIGHT[setup.device], **setup.options}
             jobs[name, "int8"] = job("many_rows", options, width=width, rows=ROWS[setup.device], trace_file=file)
         results = dict(run_jobs(jobs, setup.jobs))
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..kernels.contraction.product import matmul
@@ -52,14 +51,15 @@ def _spread(x: Tensor, table: Tensor, axis: int, block: int) -> Tensor:
 
 
 def _bits(dtype: DType) -> int:
-    return 64 if is_float(dtype) else int(ml_dtypes.iinfo(dtype).bits)
+    """Of an integer type, which may be narrower than a byte."""
+    return int(dtype.name.removeprefix("u").removeprefix("int"))
 
 
 def _saturate(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """To the nearest integer, ties to even, and only then moved by the zero point."""
-    limits = ml_dtypes.iinfo(dtype)
+    lowest = 0.0 if dtype.name.startswith("u") else -(2.0 ** (_bits(dtype) - 1))
     moved = round_even(steps) if zero is None else round_even(steps) + zero.astype(FLOAT)
-    return f.minimum(f.maximum(moved, float(limits.min)), float(limits.max)).astype(dtype)
+    return f.minimum(f.maximum(moved, lowest), lowest + 2 ** _bits(dtype) - 1).astype(dtype)
 
 
 @operator("QuantizeLinear")
@@ -81,7 +81,7 @@ def quantize_linear(
     zero = None if zero is None else _spread(x, zero, axis, block_size)
     if not is_float(dtype):
         return _saturate(steps, zero, dtype)
-    return convert(steps if zero is None else steps + zero.astype(FLOAT), dtype, saturate)
+    return convert(steps if zero is None else steps + zero.astype(FLOAT), dtype, bool(saturate))
 
 
 @operator("DequantizeLinear")
@@ -89,7 +89,8 @@ def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
     dtype = type_of(output_dtype) if output_dtype else scale.dtype
-    if x.known and scale.known and (zero is None or zero.known) and x.rank >= 2 and x.size and _bits(x.dtype) <= 8:
+    is_weight = x.known and scale.known and (zero is None or zero.known) and x.rank >= 2 and x.size
+    if is_weight and not is_float(x.dtype) and _bits(x.dtype) <= 8:
         scale, blocks = _by_blocks(x, scale, axis, block_size)
         zero = tensor(0, x.dtype) if zero is None else _by_blocks(x, zero, axis, block_size)[0]
         if zero.size <= scale.size:
@@ -173,7 +174,7 @@ def _requantize(sums: Tensor, scales: tuple[Tensor, Tensor], y_scale: Tensor, y_
     first, second = (scale.astype(FLOAT) for scale in scales)
     steps = sums.astype(FLOAT) * divide_exactly(first * second, y_scale.astype(FLOAT))
     if is_float(y_zero.dtype):
-        return convert(steps + y_zero.astype(FLOAT), y_zero.dtype, 1)
+        return convert(steps + y_zero.astype(FLOAT), y_zero.dtype)
     return _saturate(steps, y_zero, y_zero.dtype)
 
 

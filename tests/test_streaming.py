@@ -1,6 +1,7 @@
 """Staged and streamed weights give the same answers, are shared by batches, and keep within the limit."""
 
 import re
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -32,51 +33,60 @@ def peak(monkeypatch):
     return lambda: max(seen)
 
 
+@pytest.fixture
+def slow_passes(monkeypatch):
+    """So that batches wait for a pass on any device, however fast."""
+    run_pass = Conveyor._run_pass
+    monkeypatch.setattr(Conveyor, "_run_pass", lambda *arguments: (time.sleep(0.01), run_pass(*arguments)))
+
+
 def check_stream(engine, sizes, weights=None):
     batches = [MODEL.batch(rows, seed) for seed, rows in enumerate(sizes)]
     with engine.stream(batches) as results:
-        for batch, outputs in zip(batches, results, strict=True):
-            assert error(outputs["y"], MODEL.expected(batch, BITS[weights])) < 2 * TOLERANCES[None]
+        found = list(results)
+    for batch, outputs in zip(batches, found, strict=True):
+        assert error(outputs["y"], MODEL.expected(batch, BITS[weights])) < 2 * TOLERANCES[None]
+
+
+def without_half_of_the_weights(rows, **options):
+    with headrace.BlockingEngine.open(MODEL.graph, in_flight=1, **options) as engine:
+        engine.run(MODEL.batch(rows))
+        return engine.statistics().device_bytes - engine.statistics().weight_bytes // 2
 
 
 @pytest.mark.parametrize("queues", [1, 2])
-def test_batches_in_flight_share_staged_weights(queues):
+def test_batches_in_flight_share_staged_weights(slow_passes, queues):
     options = {"weights": "int4", "dequantize": "staged", "in_flight": 4, "queues": queues}
     with headrace.BlockingEngine.open(MODEL.graph, **options) as engine:
         engine.warm_up(MODEL.batch(200))
         before = engine.statistics()
-        check_stream(engine, [200] * 40, "int4")
+        check_stream(engine, [200] * 20, "int4")
         after = engine.statistics()
-    assert 0 < after.dequantizations - before.dequantizations < 40 * len(MODEL.weights)
+    assert 0 < after.dequantizations - before.dequantizations < 15 * len(MODEL.weights)
     assert after.weight_bytes < 0.16 * MODEL.nbytes
 
 
 @pytest.mark.parametrize(
-    ("weights", "dequantize", "limit", "queues"),
-    [
-        (None, "auto", 1_500_000, 1),
-        ("int8", "fused", 500_000, 2),
-        ("int8", "staged", 1_500_000, 1),
-        ("int4", "staged", 1_250_000, 2),
-    ],
+    ("weights", "dequantize", "queues"), [(None, "auto", 1), ("int8", "fused", 2), ("int8", "staged", 1), ("int4", "staged", 2)]
 )
-def test_streamed_weights_give_right_answers_within_the_limit(peak, weights, dequantize, limit, queues):
+def test_streamed_weights_give_right_answers_within_the_limit(request, weights, dequantize, queues):
     options = {"weights": weights, "dequantize": dequantize, "queues": queues}
+    limit, peak = without_half_of_the_weights(60, **options), request.getfixturevalue("peak")
     with headrace.BlockingEngine.open(MODEL.graph, memory_limit=limit, in_flight=4, **options) as engine:
         check_stream(engine, [20] * 12 + [1, 60, 3, 20, 60, 1] * 3, weights)
         assert engine.statistics().streamed_bytes > 0
     assert limit / 2 < peak() <= limit
 
 
-def test_batches_in_flight_share_a_pass():
-    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=1_500_000, in_flight=4) as engine:
+def test_batches_in_flight_share_a_pass(slow_passes):
+    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=without_half_of_the_weights(40), in_flight=4) as engine:
         check_stream(engine, [8] * 16)
         marks = [engine.statistics().streamed_bytes]
-        for count in (1, 40):
+        for count in (1, 20):
             check_stream(engine, [8] * count)
             marks.append(engine.statistics().streamed_bytes)
     alone, together = np.diff(marks)
-    assert 0 < together < 40 * alone
+    assert 0 < together < 15 * alone
 
 
 def test_nothing_is_streamed_if_it_all_fits():
@@ -146,7 +156,8 @@ def test_a_failed_upload_fails_only_its_own_pass(monkeypatch):
 
 def test_the_trace_shows_each_layer_uploaded_then_unpacked_then_used(tmp_path):
     options = {"weights": "int8", "dequantize": "staged", "profile": True}
-    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=1_400_000, **options) as engine:
+    limit = without_half_of_the_weights(60, **options)
+    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=limit, **options) as engine:
         check_stream(engine, [60] * 8, "int8")
         engine.trace(clear=True)
         check_stream(engine, [60], "int8")

@@ -10,6 +10,7 @@ Batches that need the same weights ride one pass together. The thread of one of 
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -190,6 +191,7 @@ class Conveyor:
         def company() -> list[Rider]:
             return [rider for rider in self._waiting if rider.route.name == route.name]
 
+        time.sleep(0)  # other lanes may have a batch, and lack only the interpreter's lock to get here
         name, before, ends = self._last
         before *= name == route.name
         running = before if any(event.get_info(_STATUS) > 0 for event in ends) else 0

@@ -30,7 +30,7 @@ class Passenger(Binding):
 
     @property
     def route(self) -> Route:
-        route = self._route and self._route()
+        route = self._route() if self._route else None
         assert route is not None
         return route
 
