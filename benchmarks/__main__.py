@@ -192,7 +192,7 @@ def draw(kind: Literal["ratios", "trace"], out: Path, files: list[Path]) -> None
 def quantized_command(
     context: typer.Context,
     device: Device,
-    part: Annotated[str, typer.Option(help="Only these: row,vit,streamed.")] = "",
+    part: Annotated[str, typer.Option(help="Any of row,vit,streamed,settings.")] = "row,vit,streamed",
     trace_file: Annotated[Path, typer.Option("--trace", help="For the streamed run.")] = ROOT / "build/streamed.json",
     option: Options = None,
     rounds: Rounds = 3,

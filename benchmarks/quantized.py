@@ -1,6 +1,7 @@
 """What packed weights gain with one row, and what unpacking and streaming them cost with many."""
 
 import json
+import runpy
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,22 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 
 import headrace
 from headrace.kernels.quantized.fitting import quantize
 from headrace.options import NAMED_WEIGHTS
 from headrace.scheduler import IN_FLIGHT
 
+from . import ROOT
 from .contenders.ours import driver, judge
 from .jobs import Job, Result, run_jobs, wait_turn
-from .models.catalog import Array, relative_error
+from .models.catalog import Array, Batch, relative_error
 from .overlap import time_together
 from .profiling import each_alone
-from .report import Measure, ratio, reading
+from .report import Measure, ratio, reading, summary
 from .settings import Setup
 from .timing import ROTATION, rotation, time_ways
 
-PARTS = ("row", "vit", "streamed")
+PARTS = ("row", "vit", "streamed", "settings")
+SETTINGS = (None, (8, None), (8, 64), (4, 128), (4, 64), (4, 32), (3, 32), (2, 16))  # bits and block
 LAYERS = 6
 WIDTH, ROWS = {"gpu": 8192, "cpu": 4096}, {"gpu": 4096, "cpu": 128}
 H100_BYTES_PER_SECOND = 3.35e12
@@ -117,6 +121,30 @@ def network(model: str, answers: str, size: int, rounds: int, options: dict[str,
         return {"device": ours.device, "ms": times["stream"], "relative_error": worst, **wrong}
 
 
+def real_sentences() -> tuple[str, Batch]:
+    """The downloaded MiniLM, and the examples' sentences as one batch."""
+    example = runpy.run_path(str(ROOT / "examples/minilm.py"))
+    model = example["MiniLM"]()
+    return model.file, model.tokenize(example["read_sentences"](example["SENTENCES"]))
+
+
+def mean_cosine(found: Array, exact: Array) -> float:
+    lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(exact, axis=1)
+    return float(np.mean((found * exact).sum(1) / lengths))
+
+
+def one_setting(setting: list[Any] | None, rounds: int, options: dict[str, Any]) -> Result:
+    path, batch = real_sentences()
+    exact, real = onnxruntime.InferenceSession(path).run(None, batch)[0], batch["attention_mask"] == 1
+    with driver(path, weights=setting and headrace.Quantize(*setting), **options) as ours:
+        ours.way("run")([batch])
+        cosine = mean_cosine(ours.kept[0]["last_hidden_state"][real], exact[real])
+        times = time_ways({"run": ours.way("run")}, [batch] * 2, rounds)
+        nbytes = ours.engine.statistics().weight_bytes
+        note = f"mean cosine {cosine:.5f}, {summary({'ms': times['run']})} for {real.shape} tokens"
+        return {"device": ours.device, "MB": nbytes / 1e6, "note": note}
+
+
 def supply_overlap(trace_file: Path) -> Measure:
     events = json.loads(trace_file.read_text())["traceEvents"]
     kinds = [event for event in events if event.get("cat") in ("weight upload", "dequantize", "kernel")]
@@ -143,11 +171,16 @@ def measure(setup: Setup, parts: Sequence[str], trace_file: Path) -> Iterator[Me
         for name, file in (("resident", None), ("streamed", trace_file)) * ("streamed" in parts):
             options = {"weights": "int8", "dequantize": "staged", "in_flight": IN_FLIGHT[setup.device], **setup.options}
             jobs[name, "int8"] = job("many_rows", options, width=width, rows=ROWS[setup.device], trace_file=file)
+        for setting in SETTINGS * ("settings" in parts):
+            jobs["settings", str(setting)] = job("one_setting", {}, setting=setting)
         results = dict(run_jobs(jobs, setup.jobs))
 
     def target(name: str, floor: float, goal: float | None, unit: str = "x") -> Measure:
         return Measure(name, unit=unit, floor=floor, goal=goal) if is_gpu else Measure(name, unit=unit)
 
+    for setting in SETTINGS * ("settings" in parts):
+        name = f"MiniLM, {headrace.Quantize(*setting) if setting else 'as stored'}"
+        yield reading(Measure(name, unit="MB"), results["settings", str(setting)], "MB")
     if "row" in parts:
         bandwidth = target(f"one row, {precision} weights", 0.7 * H100_BYTES_PER_SECOND / 1e9, None, "GB/s")
         yield reading(bandwidth, results["row", None], "GB/s")

@@ -120,7 +120,7 @@ def _centred(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
         return x.astype(dtype) - zero.astype(dtype)
     zero = reshape(zero, (*[1] * (x.rank - zero.rank), *zero.shape))
     blocks = tuple(size if own == 1 else 1 for size, own in zip(x.shape, zero.shape, strict=True))
-    return Dequantized(x, full(zero.shape, 1, FLOAT), zero, blocks, 8, dtype, exact=True)
+    return Dequantized(x, full(zero.shape, 1, FLOAT), zero, blocks, 8, dtype, is_integer=True)
 
 
 def _sums(

@@ -57,7 +57,7 @@ def test_zeros_stay_zero_and_constant_blocks_stay_close():
 def test_a_product_uses_the_dequantised_weights(dequantize, bits, block, k):
     w, bias = normal(k, 70), normal(70)
     with headrace.BlockingEngine.open(dense(w, bias), weights=Quantize(bits, block), dequantize=dequantize) as engine:
-        for x in (normal(1, k), normal(45, k)):
+        for x in (normal(1, k), normal(3, k), normal(45, k)):
             assert error(engine.run(x)["y"], x @ dequantized(w.T, bits, block).T + bias) < TOLERANCES[None]
 
 
@@ -82,6 +82,13 @@ def test_weights_beyond_half_precision_are_not_rounded_to_it(dequantize):
     x, w = normal(20, 64) * 1e-6, normal(64, 32) * 1e6
     found, _ = run(dense(w), x, weights="int8", precision="fp16", dequantize=dequantize)
     assert error(found, x @ dequantized(w.T, 8, 64).T) < TOLERANCES["fp16"]
+
+
+def test_a_fourier_transform_is_not_quantised():
+    g, x = headrace.Graph(), normal(3, 32, 1)
+    g.output("y", g.op("DFT", g.input("x", x.shape)))
+    found = run(g, x, weights="int4")[0]
+    assert error(found[..., 0] + 1j * found[..., 1], np.fft.fft(x[..., 0].astype(float))) < TOLERANCES[None]
 
 
 def test_weights_may_be_the_left_operand():

@@ -1,8 +1,12 @@
 """Staged and streamed weights give the same answers, are shared by batches, and keep within the limit."""
 
+import json
 import re
+import subprocess
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,7 +71,8 @@ def test_batches_in_flight_share_staged_weights(slow_passes, queues):
 
 
 @pytest.mark.parametrize(
-    ("weights", "dequantize", "queues"), [(None, "auto", 1), ("int8", "fused", 2), ("int8", "staged", 1), ("int4", "staged", 2)]
+    ("weights", "dequantize", "queues"),
+    [(None, "auto", 1), ("int8", "fused", 2), ("int8", "staged", 1), ("int4", "staged", 2)],
 )
 def test_streamed_weights_give_right_answers_within_the_limit(request, weights, dequantize, queues):
     options = {"weights": weights, "dequantize": dequantize, "queues": queues}
@@ -170,3 +175,13 @@ def test_the_trace_shows_each_layer_uploaded_then_unpacked_then_used(tmp_path):
         assert span.end <= max(kernel.start for kernel in users) + 1e-5
     trace.save(tmp_path / "trace.json")
     assert "weights queue" in (tmp_path / "trace.json").read_text()
+
+
+def test_the_example_keeps_to_its_limit_and_saves_a_trace(tmp_path):
+    example, trace = Path(__file__).parents[1] / "examples/limited_memory.py", tmp_path / "trace.json"
+    printed = subprocess.check_output([sys.executable, example, "--trace", trace], text=True)
+    held = [int(number.replace(",", "")) for number in re.findall(r"([\d,]+) bytes on the device", printed)]
+    assert len(held) == 12
+    assert max(held) <= 24_000_000
+    kinds = {event.get("cat") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert {"weight upload", "dequantize", "kernel"} <= kinds

@@ -24,15 +24,22 @@ class Dequantized(Tensor):
     foldable = True
 
     def __init__(
-        self, codes: Tensor, scale: Tensor, zero: Tensor, blocks: Shape, bits: int, dtype: DType, exact: bool = False
+        self,
+        codes: Tensor,
+        scale: Tensor,
+        zero: Tensor,
+        blocks: Shape,
+        bits: int,
+        dtype: DType,
+        is_integer: bool = False,
     ) -> None:
         super().__init__(codes.shape, dtype, [codes, scale, zero])
         self.blocks, self.bits = blocks, bits
-        self.exact = exact  # it stands for integers, whose sums half precision would round
+        self.is_integer = is_integer  # it stands for integers, whose sums half precision would round
         self.bias = 0 if codes.dtype.name.startswith("u") else 2 ** (bits - 1)  # makes the codes unsigned
 
     def parameters(self) -> Hashable:
-        return self.blocks, self.bits, self.exact
+        return self.blocks, self.bits, self.is_integer
 
     def spread(self, table: Array) -> Array:
         """An entry for each code."""
@@ -63,7 +70,7 @@ def table_types(sources: Sequence[Dequantized]) -> tuple[DType, DType]:
 
 
 def suits_half(source: Dequantized) -> bool:
-    return not source.exact and float(np.abs(source.operands[1].array()).max()) * 2**source.bits <= HALF_MAX
+    return not source.is_integer and float(np.abs(source.operands[1].array()).max()) * 2**source.bits <= HALF_MAX
 
 
 def block_along(x: Tensor, axis: int) -> int:

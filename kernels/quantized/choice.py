@@ -3,7 +3,7 @@
 from ..contraction.operands import operand_type
 from ..contraction.product import Product
 from ..language.sizes import ceil_div, rough, same
-from ..language.tensor import Compute, Copy, Tensor
+from ..language.tensor import Compute, Constant, Copy, Tensor, in_order
 from ..language.types import FLOAT, HALF, INT32
 from ..language.views import permute, replace, reshape
 from ..precision import fits_half
@@ -21,7 +21,10 @@ def is_packed(weights: Tensor, settings: Settings) -> bool:
     """Whether a product would keep these weights as integers."""
     if sources_of(weights):
         return weights.dtype in (FLOAT, HALF, INT32)
-    return settings.weights is not None and weights.known and weights.dtype in (FLOAT, HALF)
+    if settings.weights is None or not weights.known or weights.dtype not in (FLOAT, HALF):
+        return False
+    # A matrix that an operator makes for itself, as a Fourier transform does, is no weight.
+    return any(isinstance(node, Constant) and node.rank > 1 for node in in_order([weights]))
 
 
 def _pack(matrix: Tensor, settings: Settings, fused: bool = True) -> PackedMatrix | None:

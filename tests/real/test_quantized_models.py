@@ -1,14 +1,11 @@
 """Whole models keep their accuracy with packed weights, and run in less memory than their weights take."""
 
-import sys
-
-import numpy as np
 import onnxruntime
 import pytest
 
 import headrace
-from benchmarks import ROOT
 from benchmarks.models import catalog
+from benchmarks.quantized import mean_cosine, real_sentences
 
 
 def by_onnx_runtime(path, batch):
@@ -23,13 +20,8 @@ def by_headrace(path, batch, **options):
 @pytest.fixture(scope="module")
 def sentences():
     """MiniLM's file, real sentences, and its float32 states for their tokens."""
-    sys.path.insert(0, str(ROOT / "examples"))
-    from minilm import SENTENCES, MiniLM, read_sentences
-
-    sys.path.pop(0)
-    model = MiniLM()
-    batch = model.tokenize(read_sentences(SENTENCES))
-    return model.file, batch, by_onnx_runtime(model.file, batch)[batch["attention_mask"] == 1]
+    path, batch = real_sentences()
+    return path, batch, by_onnx_runtime(path, batch)[batch["attention_mask"] == 1]
 
 
 @pytest.mark.online
@@ -37,10 +29,7 @@ def sentences():
 def test_minilm_keeps_its_meaning(sentences, weights, cosine, share):
     path, batch, exact = sentences
     states, nbytes = by_headrace(path, batch, weights=weights)
-    found = states[batch["attention_mask"] == 1]
-    cosines = (found * exact).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(exact, axis=1)
-    print(f"mean cosine {cosines.mean():.5f}, {nbytes:,} bytes")
-    assert cosines.mean() >= cosine
+    assert mean_cosine(states[batch["attention_mask"] == 1], exact) >= cosine
     assert nbytes <= share * by_headrace(path, batch)[1]
 
 
