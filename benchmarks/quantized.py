@@ -88,9 +88,14 @@ def many_rows(width: int, rows: int, rounds: int, trace_file: str | None, option
         options = options | {"memory_limit": limit}
     with driver(graph, profile=True, **options) as ours:
 
+        def keep(index: int, count: int, outputs: Batch) -> None:
+            ours.kept[index % ROTATION] = {"y": outputs["y"][:ROTATION].copy()}  # whole outputs would drain the pool
+
+        ours.keep = keep  # type: ignore[method-assign]
+
         def check() -> None:
             for at in range(ROTATION):
-                errors.append(relative_error(ours.kept.pop(at)["y"][:ROTATION], expected[at : at + ROTATION]))
+                errors.append(relative_error(ours.kept.pop(at)["y"], expected[at : at + ROTATION]))
 
         ours.call(ours.engine.warm_up, batches[0])
         times = time_ways({"stream": ours.way("stream")}, batches * 3, rounds, check)

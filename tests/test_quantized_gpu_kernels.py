@@ -7,6 +7,7 @@ from test_gpu_kernels import gpu, has_tensor_cores  # noqa: F401
 
 import headrace
 from headrace import Quantize
+from headrace.model import staging
 
 
 def run(graph, batch, variant="", **options):
@@ -68,11 +69,16 @@ def test_gpu_cores_keep_a_convolution_that_arrives_quantised(core, precision, ch
     assert statistics.dequantizations == 1
 
 
-@pytest.mark.parametrize(("rows", "staged"), [(64, False), (600, True)])
-def test_tensor_cores_stage_where_there_are_many_rows(rows, staged):
+@pytest.mark.parametrize(
+    ("rows", "is_large", "launches"), [(64, True, (2, 0)), (600, False, (3, 0)), (600, True, (2, 1))]
+)
+def test_tensor_cores_unpack_once_where_there_are_many_rows(monkeypatch, rows, is_large, launches):
+    """In the batch's own launches, or on the weights queue for a large layer. One launch rounds the input."""
+    if is_large:
+        monkeypatch.setattr(staging, "SHARED_FROM_BYTES", 0)
     x, w = normal(rows, 64), normal(64, 32)
     g = headrace.Graph()
     g.output("y", g.matmul(g.input("x", ("m", 64)), w))
     found, statistics = run(g, x, core="wgmma", precision="fp16", weights="int8")
     assert error(found, x @ dequantized(w.T, 8, 64).T) < TOLERANCES["fp16"]
-    assert statistics.dequantizations == staged
+    assert (statistics.launches, statistics.dequantizations) == launches

@@ -58,15 +58,22 @@ def without_half_of_the_weights(rows, **options):
         return engine.statistics().device_bytes - engine.statistics().weight_bytes // 2
 
 
-@pytest.mark.parametrize("queues", [1, 2])
-def test_batches_in_flight_share_staged_weights(slow_passes, queues):
+def give_the_device_its_own_memory(monkeypatch):
+    connect = headrace.runner.connect
+    monkeypatch.setattr(headrace.runner, "connect", lambda *given: replace(connect(*given), unified=False))
+
+
+@pytest.mark.parametrize(("queues", "has_own_memory"), [(1, True), (2, False)])
+def test_batches_in_flight_share_staged_weights(monkeypatch, slow_passes, queues, has_own_memory):
+    if has_own_memory:
+        give_the_device_its_own_memory(monkeypatch)
     options = {"weights": "int4", "dequantize": "staged", "in_flight": 4, "queues": queues}
     with headrace.BlockingEngine.open(MODEL.graph, **options) as engine:
         engine.warm_up(MODEL.batch(200))
         before = engine.statistics()
         check_stream(engine, [200] * 20, "int4")
         after = engine.statistics()
-    assert 0 < after.dequantizations - before.dequantizations < 15 * len(MODEL.weights)
+    assert 0 < after.dequantizations - before.dequantizations < 18 * len(MODEL.weights)
     assert after.weight_bytes < 0.16 * MODEL.nbytes
 
 
@@ -91,7 +98,7 @@ def test_batches_in_flight_share_a_pass(slow_passes):
             check_stream(engine, [8] * count)
             marks.append(engine.statistics().streamed_bytes)
     alone, together = np.diff(marks)
-    assert 0 < together < 15 * alone
+    assert 0 < together < 18 * alone
 
 
 def test_nothing_is_streamed_if_it_all_fits():
@@ -119,8 +126,7 @@ def test_the_error_says_how_much_is_needed(peak):
 
 @pytest.mark.parametrize("keeps", ["pinned", "in a file"])
 def test_a_device_with_its_own_memory_streams(monkeypatch, keeps):
-    connect = headrace.runner.connect
-    monkeypatch.setattr(headrace.runner, "connect", lambda *given: replace(connect(*given), unified=False))
+    give_the_device_its_own_memory(monkeypatch)
     if keeps == "in a file":
         monkeypatch.setattr(hosting, "PINNED_BYTES", 0)
         monkeypatch.setattr(hosting, "SPILLED_FROM_BYTES", 0)

@@ -13,7 +13,7 @@ INLINE float add_products(float sum, float8 a, float8 b) {
 
 // NVIDIA's compiler saves registers by moving each load down to its use, which leaves one in flight and not all.
 // This branch is never taken, but it needs every load, and so they all start before it.
-#define AWAIT_LOADS(bits) { uint seen = get_global_offset(0); EACH_COLUMN seen &= (bits); if (seen) break; }
+#define AWAIT_LOADS(bits, others) { uint seen = get_global_offset(0) & (others); EACH_COLUMN seen &= (bits); if (seen) break; }
 {% if slot %}
 
 // One shift of a word puts all of its upper codes within a float's mantissa. No code is moved by itself.
@@ -48,6 +48,8 @@ KERNEL {
     const uint lane = get_local_id(0), group = get_group_id(0);
     const uint across = (N + COLUMNS - 1) / COLUMNS;
     const int batch = group / across, n0 = group % across * COLUMNS;
+    const int m = lane / COLUMNS, n = n0 + lane % COLUMNS;  // what this work item will store
+    const float gain = {{ "load_gain(batch, min(n, N - 1))" if slot else 1 }};
 
     float sums[ROWS][COLUMNS];
     EACH_ROW EACH_COLUMN sums[i][j] = 0;
@@ -56,6 +58,11 @@ KERNEL {
 {% if slot %}
         uint4 words[COLUMNS];
         EACH_COLUMN words[j] = as_uint4(load_words(batch, COLUMN, chunk * 4));
+{% if row_first %}
+        float8 row[CHUNK / 8];
+        uint row_bits = as_uint(gain);
+        UNROLL for (int at = 0; at < CHUNK / 8; at++) row[at] = load_a(batch, 0, k + at * 8), row_bits &= as_uint(row[at].s0) & as_uint(row[at].s4);
+{% endif %}
 {% for run in range(0, chunk, shared) %}
         {
             // The zero point leaves the sum: (code - zero) * a is summed as code * a, less zero times the sum of a.
@@ -63,13 +70,13 @@ KERNEL {
             float8 a[ROWS];
             EACH_COLUMN scales[j] = load_scale(batch, COLUMN, k + {{ run }}), zeros[j] = load_zero(batch, COLUMN, k + {{ run }});
 {% if loop.first %}
-            AWAIT_LOADS(words[j].s0 & as_uint(scales[j]) & as_uint(zeros[j]));
+            AWAIT_LOADS(words[j].s0 & as_uint(scales[j]) & as_uint(zeros[j]), {{ "row_bits" if row_first else "as_uint(gain)" }});
 {% endif %}
             EACH_ROW { row_sums[i] = 0; EACH_COLUMN parts[i][j] = 0; }
 {% for first in range(run, run + shared, 8) %}
 {% set places = range(first * slot, (first + 8) * slot, slot) %}
             EACH_ROW {
-                a[i] = load_a(batch, ROW, k + {{ first }});
+                a[i] = {{ "row[%d]" % (first // 8) if row_first else "load_a(batch, ROW, k + %d)" % first }};
                 row_sums[i] = add_products(row_sums[i], a[i], (float8)1);
                 a[i] *= (float8)({% for at in places %}RAISE({{ at % 32 }}){{ ");" if loop.last else ", " }}{% endfor %}
 
@@ -86,7 +93,7 @@ KERNEL {
 {% else %}
         float8 b[COLUMNS];
         EACH_COLUMN b[j] = load_b(batch, COLUMN, k);
-        AWAIT_LOADS(as_uint(b[j].s0));
+        AWAIT_LOADS(as_uint(b[j].s0), ~0u);
         EACH_ROW {
             const float8 a = load_a(batch, ROW, k);
             EACH_COLUMN sums[i][j] = add_products(sums[i][j], a, b[j]);
@@ -101,9 +108,8 @@ KERNEL {
     UNROLL for (int each = 0; each < VALUES; each++) total += partial[lane % VALUES][lane / VALUES * VALUES + each];
     gathered[lane] = total;
     barrier(CLK_LOCAL_MEM_FENCE);
-    const int m = lane / COLUMNS, n = n0 + lane % COLUMNS;
     if (lane < VALUES && m < M && n < N) {
         UNROLL for (int each = VALUES; each < LANES; each += VALUES) total += gathered[lane + each];
-        store1(batch, m, n, epilogue1(batch, m, n, total{{ " * load_gain(batch, n)" if slot }}));
+        store1(batch, m, n, epilogue1(batch, m, n, total * gain));
     }
 }

@@ -18,6 +18,7 @@ MOST_ROWS, MOST_CPU_ROWS = 8, 4
 SHALLOWEST = 128  # below this K, most of a group would be idle
 COLUMNS, PACKED_COLUMNS = 4, 8  # packed weights take more, to share the work on each value of a row
 MOST_LANES = 256
+ROW_FIRST = 32  # up to this many values of a lone row are loaded along with the weights
 TRIPS = 2  # along K, where there are lanes enough. Short groups end together; long ones leave the device half idle
 
 
@@ -92,6 +93,7 @@ class FewRows(Tiled):
             slot=slot,
             subnormal=job.settings.core in ("mma", "wgmma") and (job.settings.half or self.dtype == HALF),
             chunk=self.chunk,
+            row_first=rows == 1 and self.chunk <= ROW_FIRST,
             shared=shared,
         )
         return [launch]

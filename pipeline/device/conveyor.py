@@ -21,6 +21,7 @@ import numpy as np
 
 from headrace.device.copying import copy_all
 from headrace.device.driver import cl
+from headrace.device.traffic import has_ended
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Array, Source, Staged, Weight
 from headrace.plan.supply import Leg, size_of
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from headrace.device.device import Allocation, Device
 
 GRACE = 3e-3  # seconds that a pass may wait for the last one's callers to come back
-_STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+PATIENCE = 20e-3  # and for batches whose inputs are being staged
 
 
 class Hosted(NamedTuple):
@@ -142,6 +143,7 @@ class Conveyor:
         self._queues: list[Any] = []
         self._leading = threading.Lock()
         self._arrived = threading.Condition()
+        self._expected: dict[Rider, int] = {}  # those whose inputs are being staged, and their routes
         self._waiting: list[Rider] = []
         self._outcomes: dict[Rider, BaseException | None] = {}
         self._last: tuple[int | None, int, list[Any]] = (None, 0, [])  # a pass's route, riders and final events
@@ -157,9 +159,20 @@ class Conveyor:
             if staging_cell > min((cell.allocation.nbytes for cell in self._staging.cells), default=0):
                 self._staging.resize(device, staging_cell, cells)
 
+    def expect(self, rider: Rider) -> None:
+        """The rider is on its way, unless `forget` says otherwise."""
+        with self._arrived:
+            self._expected[rider] = rider.route.name
+
+    def forget(self, rider: Rider) -> None:
+        with self._arrived:
+            if self._expected.pop(rider, None) is not None:
+                self._arrived.notify_all()
+
     def carry(self, device: Device, rider: Rider) -> None:
         """Returns when all of the rider's launches are enqueued."""
         with self._arrived:
+            self._expected.pop(rider, None)
             self._waiting.append(rider)
             self._arrived.notify_all()
             # The rider that has waited longest leads. It stays first in line until its pass is enqueued.
@@ -174,7 +187,7 @@ class Conveyor:
         with self._leading:
             try:
                 self._queues = self._queues or [device.queue(profile=True) for _ in range(2)]
-                riders = self._gather(leader.route)
+                riders = self._gather(device, leader.route)
                 self._run_pass(device, riders)
             except BaseException as failure:
                 error = failure
@@ -185,28 +198,38 @@ class Conveyor:
                 self._outcomes[rider] = error
             self._arrived.notify_all()
 
-    def _gather(self, route: Route) -> list[Rider]:
+    def _gather(self, device: Device, route: Route) -> list[Rider]:
         """The riders of the next pass. They are chosen as late as can be, when its first cells are free."""
 
         def company() -> list[Rider]:
             return [rider for rider in self._waiting if rider.route.name == route.name]
 
+        def wait(events: list[Any]) -> None:
+            for event in events:
+                device.traffic.sleep_until(event)
+            _wait(events)
+
         time.sleep(0)  # other lanes may have a batch, and lack only the interpreter's lock to get here
         name, before, ends = self._last
         before *= name == route.name
-        running = before if any(event.get_info(_STATUS) > 0 for event in ends) else 0
+        running = 0 if all(map(has_ended, ends)) else before
         first = route.legs[0]
         for ring, is_used in ((self._uploads, first.uploaded), (self._staging, first.staged)):
-            _wait(ring.cells[0].readers if is_used else [])
-        if not route.lingers:
-            # Two even groups take turns, so that one's copies are hidden behind the other's kernels.
+            wait(ring.cells[0].readers if is_used else [])
+        if route.lingers:
+            wanted = max(before, len(company()) + running)
+            wait(ends)
             with self._arrived:
-                return company()[: max(2, (len(company()) + running + 1) // 2)]
-        expected = max(before, len(company()) + running)
-        _wait(ends)
+                self._arrived.wait_for(lambda: len(company()) >= wanted, GRACE)
+                return company()
+        # Two even groups take turns, so that one's copies are hidden behind the other's kernels.
         with self._arrived:
-            self._arrived.wait_for(lambda: len(company()) >= expected, GRACE)
-            return company()
+            coming = sum(each == route.name for each in self._expected.values())
+            wanted = max(2, (len(company()) + coming + running + 1) // 2)
+            self._arrived.wait_for(
+                lambda: len(company()) >= wanted or route.name not in self._expected.values(), PATIENCE
+            )
+            return company()[:wanted]
 
     def _run_pass(self, device: Device, riders: list[Rider]) -> None:
         route, deliveries = riders[0].route, riders[0].deliveries

@@ -9,7 +9,7 @@ import numpy as np
 from headrace.device.binding import Binding, bare_arguments
 from headrace.device.conveyor import Delivery, Route
 from headrace.device.device import Device, Executable
-from headrace.device.driver import bare_enqueue, cl
+from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Staged, Weight
 
@@ -23,6 +23,7 @@ class Passenger(Binding):
         self._device, self._profile = device, profile
         self._queues = list(queues)
         self._events: dict[int, Any] = {}
+        self._enqueue = bare_enqueue
         self._bare = {command.step: bare_arguments(command) for command in self._commands}
         self._route: weakref.ref[Route] | None = None  # it holds weights, which a new budget must be able to free
         # For each leg: the arguments that are cells, and the first and last step that reads a cell on each queue.
@@ -60,6 +61,7 @@ class Passenger(Binding):
 
     def replay(self, events: dict[int, Any], yields: bool) -> None:
         self._events, self.deliveries = events, []
+        self._enqueue = yielding_enqueue if yields else bare_enqueue
         if self._legs:
             self._device.conveyor.carry(self._device, self)
         else:
@@ -74,8 +76,8 @@ class Passenger(Binding):
             kernel.set_arg(index, cells[which])
         for step, queue, kernel, launch, waits, awaited in self._commands[steps.start - 1 : steps.stop - 1]:
             earlier = [events[index] for index in waits] + ready * (step in firsts)
-            if not (self._profile or earlier or awaited or step in lasts) and bare_enqueue is not None:
-                if code := bare_enqueue(*self._bare[step]):
+            if not (self._profile or earlier or awaited or step in lasts) and self._enqueue is not None:
+                if code := self._enqueue(*self._bare[step]):
                     raise DeviceError(
                         f'launching "{launch.label}" failed: {cl.status_code.to_string(code, "error %d")}'
                     )

@@ -122,6 +122,9 @@ class Slot:
         try:
             began = time.perf_counter_ns()
             self.device.traffic.arrive(self)
+            if isinstance(binding, Passenger):
+                binding.follow(self._route or executable.route)
+                self.device.conveyor.expect(binding)
             if binding.borrowable and self.device.is_cpu and not isinstance(binding, Passenger):
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
@@ -146,10 +149,7 @@ class Slot:
             if binding.upload_awaited:
                 self._queues[0].flush()
             takes_turns = not self.device.connection.unified
-            if isinstance(binding, Passenger):
-                binding.follow(self._route or executable.route)
-                takes_turns = False  # batches that share a pass over the weights must all run together
-            elif takes_turns:
+            if takes_turns and not isinstance(binding, Passenger):  # batches that share a pass must run together
                 self.device.traffic.hold_back(self._queues[0])
             binding.replay(events, yields=takes_turns and self.device.traffic.has_company())
             waits = [events[index] for index in plan.steps[-1].waits]
@@ -160,6 +160,9 @@ class Slot:
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"starting a batch failed: {error}") from error
+        finally:
+            if isinstance(binding, Passenger):
+                self.device.conveyor.forget(binding)
 
     def is_done(self) -> bool:
         """Whether `finish` would not have to wait."""

@@ -20,7 +20,7 @@ from .attention import fuse_attention
 from .fuse import fuse
 from .narrow import drop_unread_rows
 from .rewrite import rewrite
-from .staging import set_aside
+from .staging import is_worth_sharing, set_aside
 
 
 def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
@@ -46,6 +46,7 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
             launches += group.anchors[0].generate(job) if group.anchors else generate_map(job)
 
     unpacked = {block for x, block in blocks.items() if x.from_packed and block.role == "scratch"}
+    unpacked = {block for block in unpacked if is_worth_sharing(block, settings)}
     launches = set_aside(launches, unpacked) if unpacked else launches
     used = {memory for launch in launches for memory in launch.memory}
     return Lowered(

@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..kernels.launch import Array, Block, Launch, Staged, Weight
+from ..kernels.target import Settings
+
+SHARED_FROM_BYTES = 32 << 20  # a smaller layer is unpacked in less time than the events would take
 
 
 def _only_on_device() -> Array:
     raise AssertionError("a staged weight is made by its launch")
+
+
+def is_worth_sharing(block: Block, settings: Settings) -> bool:
+    """Whether to unpack a layer on the weights queue. If not, each batch unpacks it into its own arena."""
+    return settings.dequantize == "staged" or settings.memory_limit is not None or block.nbytes >= SHARED_FROM_BYTES
 
 
 def set_aside(launches: Sequence[Launch], unpacked: set[Block]) -> list[Launch]:

@@ -53,7 +53,8 @@ def dependencies(launches: Sequence[Launch]) -> list[set[int]]:
     needs = []
     for index, launch in enumerate(launches):
         earlier = set()
-        for block in {item for item in launch.memory if isinstance(item, Block) and item.role != "status"}:
+        blocks = {item for item in launch.memory if isinstance(item, Block) and item.role != "status"}
+        for block in blocks:
             if block in writer:
                 earlier.add(writer[block])
             if block in launch.writes:
@@ -61,6 +62,8 @@ def dependencies(launches: Sequence[Launch]) -> list[set[int]]:
                 writer[block] = index
             else:
                 readers.setdefault(block, []).append(index)
+        if index and len(launch.memory) > len(blocks) and blocks == launch.writes:
+            earlier.add(index - 1)  # it only unpacks weights, which would take memory for longer if it ran early
         needs.append(earlier)
     return needs
 
