@@ -11,7 +11,7 @@ ifneq ($(TORCH_PYTHON),$(CURDIR)/.venv-export/bin/python)
 EXPORTER :=
 endif
 
-.PHONY: demo test test-models test-ray test-mutations conformance models bench lint format clean
+.PHONY: demo test test-models test-operators test-ray test-mutations conformance models bench lint format clean
 
 demo: $(READY)
 	$(BIN)/python examples/search.py
@@ -22,6 +22,9 @@ test: $(READY)
 test-models: $(READY) $(EXPORTER)
 	$(BIN)/python -m benchmarks export reference,real,published,architectures
 	$(BIN)/pytest -n auto --maxprocesses 4 tests/real
+
+test-operators: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 16 -m exhaustive
 
 test-ray: .venv-ray/.ready
 	.venv-ray/bin/pytest -m ray tests/test_ray.py

@@ -5,7 +5,8 @@ from numbers import Integral
 from typing import Literal
 
 Core = Literal["vector", "portable", "mma", "wgmma"]
-Algorithm = Literal["auto", "direct", "paired", "strassen", "winograd"]  # "direct" is none of the others
+Tiling = Literal["small_tile", "large_tile", "split_k"]  # of the portable core
+Algorithm = Literal["auto", "direct", "paired", "strassen", "winograd", Tiling]  # "direct" is none of the others
 Dequantize = Literal["auto", "fused", "staged"]
 
 

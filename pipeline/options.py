@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
-from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize
+from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize, Tiling
 
 Precision = Literal["fp16", "fp32"]
 Weights = Literal["int8", "int4"] | Quantize
@@ -71,6 +71,10 @@ class Options:
         for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")
+        if self.algorithm in get_args(Tiling):
+            if self.core not in ("auto", "portable"):
+                raise ValueError(f"algorithm={self.algorithm!r} is a path of the portable core, not of {self.core!r}")
+            object.__setattr__(self, "core", "portable")
         for name, (least, most) in RANGES.items():
             value = getattr(self, name)
             if value is None and getattr(Options, name) is None:

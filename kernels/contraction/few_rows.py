@@ -2,6 +2,8 @@
 
 import math
 
+from typing import get_args
+
 from ..builder import Job, Kernel
 from ..language.expression import Expr, Index, variable, vector_variable
 from ..language.sizes import ceil_div, estimate, rough, round_up, same
@@ -10,7 +12,7 @@ from ..language.types import FLOAT, HALF
 from ..language.views import pad, permute, reshape
 from ..launch import Launch
 from ..quantized.matrix import PackedMatrix, packed_in
-from ..target import Settings, Target
+from ..target import Settings, Target, Tiling
 from .operands import in_chunks, operand_type
 from .product import Product, Tiled
 
@@ -25,6 +27,8 @@ TRIPS = 2  # along K, where there are lanes enough. Short groups end together; l
 def suits(product: Product, settings: Settings) -> bool:
     b, rows = product.operands[1], product.m
     if product.dtype not in (FLOAT, HALF) or not (b.known or b.from_packed) or product.k < SHALLOWEST:
+        return False
+    if settings.algorithm in get_args(Tiling):
         return False
     matrix = packed_in(b)
     if settings.core == "vector":

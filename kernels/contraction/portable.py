@@ -1,5 +1,7 @@
 """The core for any GPU: OpenCL 1.2, tiles in local memory, and every element type."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..builder import Job, Kernel
@@ -23,10 +25,11 @@ class Tile:
     k: int
     item_m: int
     item_n: int
+    teams: int = 1  # that share each slice of K, and add their sums through local memory
 
     @property
     def threads(self) -> int:
-        return self.m // self.item_m * (self.n // self.item_n)
+        return self.m // self.item_m * (self.n // self.item_n) * self.teams
 
     def local_bytes(self, itemsize: int) -> int:
         return 2 * self.k * (self.m + 4 + self.n) * itemsize
@@ -42,26 +45,43 @@ TILES = {
     Tile(16, 16, 8, 4, 4): 0.1,
     Tile(4, 4, 4, 4, 4): 0.001,
 }
+# For few outputs and a long K, largest first. Their sums fit in the slices of B: teams * m <= 2 * k.
+SPLIT_TILES = [Tile(32, 32, 64, 4, 4, teams=4), Tile(16, 32, 64, 4, 4, teams=8), Tile(4, 4, 8, 4, 4, teams=2)]
+SHALLOWEST_SPLIT = 256
+SMALL_TILE = 32 * 32
 
 
-def choose_tile(product: Product, target: Target) -> Tile:
-    return decide(_fastest, *map(rough, product.shape), register_type(product.dtype).itemsize, target)
+def choose_tile(product: Product, settings: Settings) -> Tile:
+    sizes = map(rough, (*product.shape, product.k))
+    return decide(_fastest, *sizes, register_type(product.dtype).itemsize, settings.algorithm, settings.target)
 
 
-def _fastest(batch: int, m: int, n: int, itemsize: int, target: Target) -> Tile:
-    def time(tile: Tile) -> float:
-        waves = ceil_div(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n), target.compute_units)
-        return waves * tile.m * tile.n / TILES[tile]
+def _fastest(batch: int, m: int, n: int, k: int, itemsize: int, algorithm: str, target: Target) -> Tile:
+    def fitting(tiles: Iterable[Tile]) -> list[Tile]:
+        return [
+            t for t in tiles if t.threads <= target.max_group_size and t.local_bytes(itemsize) <= target.local_memory
+        ]
 
-    fitting = (
-        t for t in TILES if t.threads <= target.max_group_size and t.local_bytes(itemsize) <= target.local_memory
-    )
-    return min(fitting, key=time)
+    def waves(tile: Tile) -> float:
+        return batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units
+
+    tiles, splits = fitting(TILES), fitting(SPLIT_TILES)
+    if algorithm == "large_tile":
+        return tiles[0]
+    if algorithm == "small_tile":
+        return next(tile for tile in tiles if tile.m * tile.n <= SMALL_TILE)
+    # With so few groups, a GPU would mostly wait for each slice in turn. Teams wait for several at once.
+    starved = bool(splits) and target.kind == "gpu" and k >= SHALLOWEST_SPLIT and waves(splits[0]) <= 2
+    if splits and (algorithm == "split_k" or (algorithm == "auto" and starved)):
+        return min(
+            (t for t in splits if t.threads == splits[0].threads), key=lambda t: math.ceil(waves(t)) * (t.m + t.n)
+        )
+    return min(tiles, key=lambda tile: math.ceil(waves(tile)) * tile.m * tile.n / TILES[tile])
 
 
 def prepare(product: Product, settings: Settings) -> Tensor:
     a, b = product.operands
-    tile = choose_tile(product, settings.target)
+    tile = choose_tile(product, settings)
     depth = round_up(product.k, tile.k)
     dtype = operand_type(a, b, settings)
     a, b = pad(a, (product.batch, product.m, depth)), pad(b, (product.batch, depth, round_up(product.n, 4)))
@@ -100,10 +120,11 @@ class PortableProduct(Tiled):
             "TILE_K": tile.k,
             "ITEM_M": tile.item_m,
             "ITEM_N": tile.item_n,
+            "TEAMS": tile.teams,
         }
         constants |= {"value_t": c_type(self.dtype), "vector_t": c_type(self.dtype, 4)}
         groups = self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
-        variant = f"portable {tile.m}x{tile.n}"
+        variant = f"portable {tile.m}x{tile.n}" + f" split-K {tile.teams}" * (tile.teams > 1)
         return [
             kernel.launch(
                 "contraction/portable.cl",

@@ -41,6 +41,7 @@ def multiply_by_strassen(product: Product) -> Tensor:
     a = concatenate([a11 + a22, a21 + a22, a11, a22, a11 + a12, a21 - a11, a12 - a22], 0)
     b = concatenate([b11 + b22, b11, b12 - b22, b21 - b11, b22, b11 + b12, b21 + b22], 0)
     halves = Halves(a, b)
+    halves.label += " (Strassen)"  # any core runs it, so its kernel does not say
     p1, p2, p3, p4, p5, p6, p7 = (narrow(halves, 0, number * product.batch, product.batch) for number in range(7))
     top, bottom = concatenate([p1 + p4 - p5 + p7, p3 + p5], 2), concatenate([p2 + p4, p1 - p2 + p3 + p6], 2)
     return strided(concatenate([top, bottom], 1), product.shape, [0] * 3, [1] * 3)
