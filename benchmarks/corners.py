@@ -22,7 +22,8 @@ from .report import Measure, ratio, reading
 from .settings import Setup
 from .timing import ROTATION, time_ways
 
-WHOLE_MODELS = {"more/detr": (1,), "more/gpt2": (1, 2), "more/piper": (1,)}  # and which of their samples to time
+# And which of their samples to time. On Piper's long one, ONNX Runtime differs from itself by more than the tolerance.
+WHOLE_MODELS = {"more/detr": (1,), "more/gpt2": (1, 2), "more/piper": (0,)}
 
 
 def errors_of(ours: Driver, session: Any, batches: Sequence[Batch]) -> list[float]:

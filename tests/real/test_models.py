@@ -74,6 +74,21 @@ def test_the_piper_voice(store):
 
 
 @pytest.mark.online
+def test_pipers_vocoder_meets_the_usual_bound_from_the_same_input(store):
+    path = store.export("more/piper")
+    model = onnx.load(path)
+    first = next(node for node in model.graph.node if "dec/conv_pre" in node.name)
+    latent, first.input[0] = first.input[0], "ours"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("ours", onnx.TensorProto.FLOAT, None))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    with headrace.BlockingEngine.open(path, outputs=[latent, "output"]) as engine:
+        for batch in catalog.load_samples(path):
+            found = engine.run(batch)
+            (expected,) = session.run(["output"], batch | {"ours": found[latent]})
+            assert catalog.relative_error(found["output"], expected) <= 1e-4
+
+
+@pytest.mark.online
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_a_model_that_onnx_runtime_has_optimised(store, tmp_path, precision):
     from onnxruntime.transformers import optimizer
