@@ -64,7 +64,7 @@ class Recurrence(Generated):
         inputs, parameters, initial, lengths, *panels = self.operands
         (states, directions, batch, units), steps = initial.shape, inputs.shape[0]
         dtype = register_type(self.dtype)
-        widest = max(each.shape[3] for each in panels)
+        units, widest = int(units), max(int(each.shape[3]) for each in panels)  # they size local memory
         width, rows, slices, threads = _divide_work(target, directions, estimate(batch), units, widest, states)
 
         direction, row = variable("direction", directions), variable("row", batch)

@@ -91,7 +91,9 @@ class Statements:
             if x.kind == "read":
                 whole = not x.args[1].lanes and first_of_run(x.args[0]) is not None
             elif x.kind == "call":
-                whole = x.data.vectors and (is_float(x.dtype) or any(map(self._is_whole, x.args)))
+                whole = x.data.vectors and (is_float(x.dtype) or x.data.cost > 32 or any(map(self._is_whole, x.args)))
+            elif x.kind == "checked":
+                whole = self._is_whole(x.args[0]) and not x.args[1].lanes
             else:
                 whole = x.kind == "symbol"
             self._whole[x] = whole and x.lanes
@@ -109,6 +111,8 @@ class Statements:
             first = first_of_run(x.args[0])
             assert first is not None
             return self._declare(x.dtype, self.width, self._read(x, first, 0, self.width))
+        if x.kind == "checked":
+            return self._declare(x.dtype, self.width, self._check(x, self.value(x.args[0]), 0, self.width))
         operands = [self.value(arg) for arg in x.args]
         size = np.dtype(INT32 if x.dtype == BOOL else x.dtype).itemsize
         if x.data is where and size != 4:  # a mask must be as wide as what it selects
@@ -136,7 +140,7 @@ class Statements:
             case "read":
                 text = self._read(x, x.args[0], lane, 1)
             case "checked":
-                text = self._check(x, lane)
+                text = self._check(x, self.scalar(x.args[0], lane), lane, 1)
             case _:
                 text = self._call(x, [self.scalar(arg, lane) for arg in x.args], 1)
         return self._declare(x.dtype, 1, text)
@@ -183,12 +187,13 @@ class Statements:
             text = f"*(global const {kind} *)({pointer} + {at})" if aligned else f"vload{width}(0, {pointer} + {at})"
         return text if guard is TRUE else f"{self.scalar(guard, lane)} ? {text} : ({kind})0"
 
-    def _check(self, x: Expr, lane: int) -> str:
-        index, (size, message) = self.scalar(x.args[0], lane), x.data
-        fits = self._declare(BOOL, 1, f"(ulong){index} < (ulong){self.scope.size(size)}")
-        failed = f"!{fits}" if x.args[1] is TRUE else f"!{fits} && {self.scalar(x.args[1], lane)}"
+    def _check(self, x: Expr, index: str, lane: int, width: int) -> str:
+        (size, message), n = x.data, suffix(width)
+        fits = self._declare(BOOL, width, f"convert_int{n}(convert_ulong{n}({index}) < (ulong){self.scope.size(size)})")
+        failed = f"!all({fits})" if width > 1 else f"!{fits}"
+        failed += "" if x.args[1] is TRUE else f" && {self.scalar(x.args[1], lane)}"
         self.lines.append(f"if ({failed}) {self.scope.status()}[0] = {self.scope.check_number(message)};")
-        return f"{fits} ? (int){index} : 0"
+        return f"{fits} ? convert_int{n}({index}) : (int{n})0"
 
     def _call(self, x: Expr, operands: list[str], width: int) -> str:
         function: Function = x.data

@@ -15,7 +15,7 @@ def position(index: Expr, size: int) -> Expr:
     """An index from data, which counts from the end if it is negative."""
     limit = f"{size} entries" if isinstance(size, int) else "the axis"
     return checked(
-        where(index < 0, index + size, index),
+        index + where(index < 0, size, 0).astype(index.dtype),  # a branch would read the index again
         size,
         f'node "{current_label.get()}": an index is out of range for {limit}',
     )

@@ -146,3 +146,29 @@ def test_features_are_imputed_scaled_and_normalised():
               b = ai.onnx.ml.Scaler<offset=[1.0], scale=[1.0, 2.0, 3.0]>(a)
               y = ai.onnx.ml.Normalizer<norm="L1">(b)"""
     np.testing.assert_allclose(run(body, {"x": x}), [[0, 10 / 19, 9 / 19], [4 / 9, 2 / 9, 3 / 9]], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "function"),
+    [
+        ("y = ReduceMean(x, last)", lambda x: x.mean(-1, keepdims=True)),
+        ("y = ReduceMax(x, first)", lambda x: x.max(0, keepdims=True, initial=-np.inf)),
+        ("y = ReduceLogSumExp(x, first)", lambda x: np.logaddexp.reduce(x, keepdims=True)),
+        ("y = LogSoftmax<axis=0>(x)", lambda x: x - np.logaddexp.reduce(x)),
+        ("y, at = TopK(x, two)", lambda x: -np.sort(-x)[..., :2]),
+        ("a = ArgMax<axis=2>(x) y = GatherElements<axis=2>(x, a)", lambda x: x.max(2, keepdims=True)),
+        ("y = Tile(x, repeats)", lambda x: np.tile(x, (2, 1, 3))),
+        ("y = Pad(x, pads)", lambda x: np.pad(x, 1)),
+        ('y = Pad<mode="edge">(x, inner)', lambda x: np.pad(x, [(0, 0), (1, 1), (1, 1)], "edge")),
+        ("y = Concat<axis=0>(x, x)", lambda x: np.concatenate([x, x])),
+        ("y = Det(x)", np.linalg.det),
+        ('y = Einsum<equation="bij,bkj->ik">(x, x)', lambda x: np.einsum("bij,bkj->ik", x, x)),
+    ],
+)
+def test_a_batch_may_be_empty_before_or_after_one_that_is_not(body, function):
+    weights = {"first": [0], "last": [-1], "two": [2], "repeats": [2, 1, 3], "pads": [1] * 6, "inner": [0, 1, 1] * 2}
+    with opened(body, {"x": normal(1, 4, 4)}, weights, free=[0]) as engine:
+        for x in (normal(0, 4, 4), normal(3, 4, 4), normal(0, 4, 4)):
+            found, expected = engine.run({"x": x})["y"], function(x.astype(float))
+            assert found.shape == expected.shape
+            np.testing.assert_allclose(found, expected, 1e-5, 1e-5)

@@ -178,6 +178,18 @@ class RandomGraph:
         indices = self.numbers.integers(-size, size, self.random.choice([(), (5,), (2, 3)]))
         return self.node("Gather", lambda x, at: x.take(at, axis), x, indices, axis=axis)
 
+    def grow_ranking(self, x, axis):
+        """Indices that come from the data, through integers and masks. A near tie picks a near value."""
+        at = self.node("ArgMax", lambda x: x.argmax(axis, keepdims=True), x, axis=axis)
+        return self.node("GatherElements", lambda x, at: np.take_along_axis(x, at, axis), x, at, axis=axis)
+
+    def grow_choice(self, x, axis):
+        other, dtype = self.random.choice(self.values), self.random.choice([np.int8, np.int64, np.float64, np.float16])
+        mask = self.node("Less", np.less, x, other)
+        code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        mask = self.node("Cast", lambda x: x.astype(dtype), mask, to=code)
+        return self.node("Where", np.where, self.node("Cast", lambda x: x != 0, mask, to=9), x, other)
+
     def grow_triangle(self, x, axis):
         return self.node("Trilu", np.triu, x) if x.rank > 1 else self.grow_unary(x, axis)
 

@@ -1,14 +1,18 @@
-// A line is scanned from start to end. A work item takes STEPS vectors of neighbouring lines, or LANES of them
-// share one: then each takes ITEMS elements of a tile, and they scan their totals in local memory.
+// A line is scanned from start to end. A work item takes ABREAST vectors of neighbouring lines, STEPS times.
+// Or LANES of them share a line: each takes ITEMS elements of a tile, and they scan their totals in local memory.
 KERNEL {
     BIND_POINTERS;
 {% if not shared %}
-    const int first = get_global_id(0) * STEPS * WIDTH;
-    for (int line = first; line < min(first + STEPS * WIDTH, LINES); line += WIDTH) {
-        VALUE total = start(line);
+    const int first = get_global_id(0) * STEPS * ABREAST * WIDTH, end = min(first + STEPS * ABREAST * WIDTH, LINES);
+    for (int left = first; left < end; left += ABREAST * WIDTH) {
+        const int count = ABREAST == 1 ? 1 : min(ABREAST, (end - left) / WIDTH);
+        VALUE totals[ABREAST];
+        for (int i = 0; i < count; i++) totals[i] = start(left);
         for (int at = 0; at < LENGTH; at++) {
-            total = combine(total, term(line, at));
-            store{{ width }}(line, at, epilogue{{ width }}(line, at, total));
+            for (int i = 0, line = left; i < count; i++, line += WIDTH) {
+                totals[i] = combine(totals[i], term(line, at));
+                store{{ width }}(line, at, epilogue{{ width }}(line, at, totals[i]));
+            }
         }
     }
 {% else %}

@@ -19,6 +19,7 @@ from ..reduce import cpu_steps, identity, reduce
 from ..target import Settings
 
 ITEMS = 4  # neighbouring elements for each work item, where several share a line
+CPU_ROW = 128  # lines that advance together where they lie side by side, so that memory is read in order
 
 
 class Scan(Generated):
@@ -60,7 +61,8 @@ class Scan(Generated):
         shared = not cpu and same(inner, 1) and rough(length) > 4 * ITEMS
         if shared:
             threads = min(threads, 32 if rough(length) <= 64 * ITEMS else threads)
-        steps = derive(cpu_steps, rough(length) * width) if cpu else 1
+        abreast = CPU_ROW // width if cpu and inner > width else 1
+        steps = derive(cpu_steps, rough(length) * width * abreast) if cpu else 1
 
         def index(width: int) -> Index:
             before, after = unflatten(vector_variable("line", lines, width), (outer, inner))
@@ -72,8 +74,8 @@ class Scan(Generated):
         kernel.define("combine", f"{kind} a, {kind} b", self.combine(a, b), width)
         kernel.define_epilogue("int line, int at", index, [width])
         constants: dict[str, int | str] = {"LINES": lines, "LENGTH": length, "VALUE": kind, "WIDTH": width}
-        constants |= {"STEPS": steps, "LANES": threads, "ITEMS": ITEMS}
-        groups = lines if shared else ceil_div(lines, width * steps * threads)
+        constants |= {"STEPS": steps, "ABREAST": abreast, "LANES": threads, "ITEMS": ITEMS}
+        groups = lines if shared else ceil_div(lines, width * abreast * steps * threads)
         return [kernel.launch("ordered/scan.cl", [groups], [threads], constants, shared=shared, width=width)]
 
 
