@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import CORES, ROOT, corners, interfaces, opening, overlap, pictures, profiling, quantized, speed
+from . import CORES, ROOT, corners, interfaces, opening, overlap, pictures, profiling, quantized, speed, tuning
 from .models import catalog, skeleton
 from .models.store import MINILM, Store
 from .operators import CASES
@@ -230,6 +230,22 @@ def shapes(
 ) -> None:
     """What a new batch size and text length cost."""
     finish(opening.measure_shapes(setup(context, device, option), model, precision), json_file)
+
+
+@app.command("tuning")
+def tuning_command(
+    context: typer.Context,
+    device: Device,
+    models: Models = "reference",
+    precision: Literal["float32", "fp16"] = "float32",
+    size: Annotated[int | None, typer.Option("--batch", "-b", min=1, help="32 on a GPU, and 8 on a CPU.")] = None,
+    option: Options = None,
+    rounds: Rounds = 5,
+    json_file: Json = None,
+) -> None:
+    """Tuned against untuned. `-o tuning=full` measures more."""
+    chosen, size = choose(models, catalog.FAMILIES), size or (32 if device == "gpu" else 8)
+    finish(tuning.measure_tuning(setup(context, device, option, rounds), chosen, precision, size), json_file)
 
 
 @app.command("corners")

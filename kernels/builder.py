@@ -64,6 +64,11 @@ class Group:
     route: tuple[Rearranged, ...] = ()
     spreads: bool = False  # the root has an element for each one that the reductions read, as in a softmax
 
+    @property
+    def label(self) -> str:
+        root = self.root
+        return (self.anchors[-1] if self.anchors else root.operands[0] if isinstance(root, Copy) else root).label
+
 
 @dataclass
 class Shared:
@@ -271,11 +276,8 @@ class Kernel:
                 self._render(template, **options),
             ]
         )
-        root = self.group.root
         return Launch(
-            label=(
-                self.group.anchors[-1] if self.group.anchors else root.operands[0] if isinstance(root, Copy) else root
-            ).label,
+            label=self.group.label,
             source=Source(f"{name}_kernel", text, hopper),
             global_size=tuple(count * size for count, size in zip(groups, group_size, strict=True)),
             local_size=tuple(group_size),

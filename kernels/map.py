@@ -1,17 +1,36 @@
 """The kernel for work with no product or reduction in it: elementwise functions, views and gathers."""
 
 import math
+from typing import NamedTuple
 
 from .builder import Job, Kernel
+from .choices import Knob, choose
 from .language.expression import ZERO, Expr, Index, sliding_variable, unflatten, variable, vector_variable
 from .language.sizes import ceil_div, rough, same, static_factor, varies
 from .language.tensor import Tensor
 from .launch import Launch
 from .precision import stored_type
-from .target import Settings
+from .target import Settings, Target
 from .transpose import generate_transpose
 
 CPU_STEPS = 512  # vectors for each work item: enough to hide the cost of starting one
+MAX_GROUPS = 65535  # along the second and third dimensions, on some GPUs
+DEAL = Knob("map group", 1, "map")
+
+
+class Deal(NamedTuple):
+    """How vectors are dealt to work items."""
+
+    group: tuple[int, ...]  # in a line, or as columns by rows
+    steps: int = 1
+
+
+def _deals(rows: int, vectors: int, target: Target) -> list[Deal]:
+    if target.kind == "cpu":
+        return [Deal((1,), CPU_STEPS * 4), Deal((1,), CPU_STEPS // 4)]
+    groups = [(128,), (8, 32), (512,), (32, 8), (16, 16), (64,)]
+    fitting = (group for group in groups if math.prod(group) <= target.max_group_size)
+    return [Deal(g) for g in fitting if len(g) == 1 or (vectors >= g[0] and g[1] <= rows <= MAX_GROUPS * g[1])]
 
 
 def vector_width(x: Tensor, settings: Settings) -> int:
@@ -53,6 +72,11 @@ def generate_map(job: Job) -> list[Launch]:
             while split and rough(inner) < (width if split == len(axes) - 1 else 8 * width):
                 split -= 1
                 inner *= root.shape[axes[split]]
+    last = root.shape[axes[-1]] if axes else 1
+    deal = Deal((1,), CPU_STEPS) if target.kind == "cpu" else Deal((min(256, target.max_group_size),), 1)
+    deal = choose(DEAL, job.group.label, root.shape, deal, lambda: _deals(root.size // last, last // width, target))
+    if len(deal.group) == 2:
+        split, inner = len(axes) - 1, last
     columns = inner if split else root.size
     ragged = static_factor(columns) % width != 0
 
@@ -61,8 +85,10 @@ def generate_map(job: Job) -> list[Launch]:
     for name, lanes in [("vector", width)] * (not short) + [("single", 1)] * ragged:
         at = index(split, lanes)
         kernel.define_store(f"compute_{name}", "int row, int column", at, kernel.element(root, at), lanes)
-    steps, threads = (CPU_STEPS, 1) if target.kind == "cpu" else (1, min(256, target.max_group_size))
     vectors = root.size // columns * ceil_div(columns, width)
-    constants = {"COLUMNS": columns, "VECTORS": vectors, "WIDTH": width, "STEPS": steps, "ONE_ROW": not split}
-    groups = ceil_div(vectors, steps * threads)
-    return [kernel.launch("map.cl", [groups], [threads], constants, ragged=ragged, short=short)]
+    constants = {"COLUMNS": columns, "VECTORS": vectors, "WIDTH": width, "STEPS": deal.steps, "ONE_ROW": not split}
+    items = (
+        [ceil_div(vectors, deal.steps)] if len(deal.group) == 1 else [ceil_div(columns, width), root.size // columns]
+    )
+    groups = list(map(ceil_div, items, deal.group))
+    return [kernel.launch("map.cl", groups, deal.group, constants, ragged=ragged, short=short, flat=len(groups) == 1)]

@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 
 from .builder import Generated, Job, Kernel
+from .choices import Knob, choose
 from .language import functions
 from .language.expression import ZERO, Expr, Index, constant, replaced, symbol, vector_variable
 from .language.functions import Function
@@ -22,6 +23,7 @@ from .launch import Array, Launch
 from .map import in_memory_order, vector_width
 from .target import Settings
 
+SPLIT = Knob("reduction group", 1, "reduce")
 UNROLLED_TRIPS = 25
 CPU_WORK = 16384  # elements for each work item
 CPU_KEPT = 1 << 18  # floats of a row's terms
@@ -128,6 +130,21 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
     return Split(row_width, column_width, lanes, threads // lanes, 1)
 
 
+def _splits(split: Split, settings: Settings) -> list[Split]:
+    """Other shapes of a GPU's group, in lanes by rows."""
+    lanes, threads = split.lanes, split.lanes * split.group_rows
+    shapes = [
+        (lanes, threads // 2),
+        (2 * lanes, threads),
+        (lanes // 2, threads),
+        (lanes, threads // 4),
+        (4 * lanes, threads),
+        (lanes // 4, threads),
+    ]
+    valid = [(across, size) for across, size in shapes if 1 <= across <= size and settings.target.kind == "gpu"]
+    return [replace(split, lanes=across, group_rows=size // across) for across, size in valid]
+
+
 def _generate(job: Job) -> Launch:
     kernel, group = Kernel(job), job.group
     reductions = cast(list[Reduce], group.anchors)
@@ -138,6 +155,7 @@ def _generate(job: Job) -> Launch:
     )
     rows, columns = (math.prod(x.shape[axis] for axis in part) for part in (kept, reduced))
     split = _choose_split(x, kept, rows, columns, vector_width(group.root, job.settings), job.settings)
+    split = choose(SPLIT, group.label, (rows, columns, len(reductions)), split, lambda: _splits(split, job.settings))
     ragged = static_factor(columns) % split.column_width != 0
     row = in_memory_order(vector_variable("row", rows, split.row_width), x, kept)
 

@@ -8,6 +8,9 @@ KERNEL {
 {% if cpu %}
     const int line = get_group_id(0);
     for (int strip = 0; strip < LENGTH; strip += STRIP) for (int channel = 0; channel < CHANNELS; channel += WIDTH) {
+{% elif not flat %}
+    const int channel = get_global_id(0) * WIDTH, strip = get_global_id(1) * STRIP, line = get_global_id(2);
+    if (channel < CHANNELS && strip < LENGTH && line < LINES) {
 {% else %}
     const uint item = get_global_id(0), vectors = CHANNELS / WIDTH, strips = (LENGTH + STRIP - 1) / STRIP;
     const int line = item / vectors / strips, strip = item / vectors % strips * STRIP, channel = item % vectors * WIDTH;

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from .builder import Generated, Job, Kernel
+from .choices import Knob, choose
 from .contraction.operands import channels_last
 from .language import functions
 from .language.expression import (
@@ -23,11 +24,12 @@ from .language.sizes import ceil_div, largest_dividing, round_up, varies
 from .language.tensor import Map, Tensor
 from .language.types import FLOAT, HALF, c_type
 from .launch import Launch
-from .map import vector_width
+from .map import MAX_GROUPS, vector_width
 from .reduce import Reduce, identity
-from .target import Settings
+from .target import Settings, Target
 from .windows import Patches
 
+STRIP, GROUP = Knob("window strip", 1, "window"), Knob("window group", 2, "window")
 MAX_TAPS = 32  # along the last axis, which is unrolled
 
 # Each column of the input that a strip reads, with the outputs and taps that it serves.
@@ -57,6 +59,19 @@ def choose_strip(length: int, longest: int) -> int:
     if varies(length):
         return longest if length >= longest else 1
     return min(range(min(length, longest), 0, -1), key=lambda strip: round_up(length, strip) * (1 + 2 / strip))
+
+
+def _strips(strip: int, length: int) -> list[int]:
+    return [each for each in sorted((1, 2, 4, 7, 8), key=lambda each: abs(each - strip)) if each <= length]
+
+
+def _groups(extent: list[int], target: Target) -> list[list[int]]:
+    """Shapes of a GPU's group: a line, or vectors by strips by lines, whose windows overlap in two directions."""
+    shapes = [[8, 2, 8], [256], [4, 4, 8], [16, 1, 8], [8, 4, 8], [64]]
+    fitting = (shape for shape in shapes if math.prod(shape) <= target.max_group_size)
+    return [
+        s for s in fitting if len(s) == 1 or all(n <= size <= n * MAX_GROUPS for n, size in zip(s, extent, strict=True))
+    ]
 
 
 class Window(Generated):
@@ -104,6 +119,9 @@ class Window(Generated):
             width = largest_dividing(channels, (4, max(4, vector_width(job.group.root, job.settings))))
             strip, channel = choose_strip(length, 32 // width), vector_variable
 
+        site = job.group.label, (*self.shape, *windows.kernel, *windows.strides)
+        strip = choose(STRIP, *site, strip, lambda: _strips(strip, length))
+
         batch, *line = unflatten(variable("line", lines), (self.shape[0], *outer))
         row = unflatten(variable("row", math.prod(outer_taps)), outer_taps)
         x, c = variable("x", length - strip + 1), channel("c", channels, width)
@@ -118,17 +136,21 @@ class Window(Generated):
 
         constants: dict[str, int | str] = {"LENGTH": length, "CHANNELS": channels, "STRIP": strip, "WIDTH": width}
         constants |= {"WINDOW_ROWS": math.prod(outer_taps), "LINES": lines, "vector_t": c_type(self.dtype, width)}
-        threads = 1 if target.kind == "cpu" else min(128, target.max_group_size)
-        items = lines if target.kind == "cpu" else lines * ceil_div(length, strip) * (channels // width)
+        items, group = [lines], [1]
+        if target.kind == "gpu":
+            extent = [channels // width, ceil_div(length, strip), lines]
+            group = choose(GROUP, *site, [min(128, target.max_group_size)], lambda: _groups(extent, target))
+            items = extent if len(group) == 3 else [math.prod(extent)]
         launch = kernel.launch(
             "window.cl",
-            [ceil_div(items, threads)],
-            [threads],
+            list(map(ceil_div, items, group)),
+            group,
             constants,
             flops=self.flops,
             variant=f"window {strip}x{width}",
             columns=columns,
             weighted=bool(weights),
             width=width,
+            flat=len(group) == 1,
         )
         return [launch]

@@ -23,3 +23,7 @@ class BusyError(Error):
 
 class ClosedError(Error):
     """The engine is closed."""
+
+
+class Cancelled(Exception):
+    """Ends long work whose caller has left. It never reaches one."""

@@ -7,11 +7,11 @@ from queue import SimpleQueue
 from headrace.calls import Call, Group, Outputs, WarmUp, divide_outputs, merged_sizes, with_rows
 from headrace.device.device import Executable
 from headrace.device.slot import Feed, Result
-from headrace.errors import DeviceError, InputError
+from headrace.errors import Cancelled, DeviceError, InputError
 from headrace.model.program import Program
 from headrace.model.stage import Stage
 from headrace.runner import Runner
-from headrace.stages import Cancelled, Overflowed, Stages
+from headrace.stages import Overflowed, Stages
 from headrace.trace import Recorder
 
 # Waking a thread costs about as much as copying a few hundred kilobytes, so a caller starts a small batch
@@ -151,6 +151,10 @@ class Lane:
             return None
         if self.device.lost:
             raise DeviceError(self.device.lost)
+        if not overflowed:
+            self.runner.tune(call.arrays, lambda: call.cancelled)
+        if call.cancelled:
+            return None
         executable = self.runner.widen(overflowed) if overflowed else self.runner.prepare(call.arrays)
         if isinstance(executable.plan.lowered, Stage):
             call.outputs = self._run_stages(call, self.runner.program)

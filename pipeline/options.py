@@ -10,6 +10,7 @@ from typing import Literal, TypedDict, get_args
 from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize, Tiling
 
 Precision = Literal["fp16", "fp32"]
+Tuning = Literal["cached", "none", "fast", "full"]
 Weights = Literal["int8", "int4"] | Quantize
 NAMED_WEIGHTS = {"int8": Quantize(8, 64), "int4": Quantize(4, 64)}
 
@@ -30,6 +31,7 @@ class OpenOptions(TypedDict, total=False):
     outputs: str | Sequence[str] | None
     max_batch: int | None
     max_waiting: int
+    tuning: Tuning
     cache_dir: str | os.PathLike[str] | None
     profile: bool
 
@@ -60,6 +62,7 @@ class Options:
     outputs: str | Sequence[str] | None = None
     max_batch: int | None = None
     max_waiting: int = 10_000
+    tuning: Tuning = "cached"
     cache_dir: str | os.PathLike[str] | None = None
     profile: bool = False
 
@@ -67,7 +70,7 @@ class Options:
         if not isinstance(self.weights, Quantize | None) and self.weights not in tuple(NAMED_WEIGHTS):
             raise ValueError(f"weights: got {self.weights!r}, expected 'int8', 'int4' or a headrace.Quantize")
         named = {"precision": (None, *get_args(Precision)), "core": ("auto", *get_args(Core))}
-        named |= {"dequantize": get_args(Dequantize), "algorithm": get_args(Algorithm)}
+        named |= {"dequantize": get_args(Dequantize), "algorithm": get_args(Algorithm), "tuning": get_args(Tuning)}
         for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")
@@ -81,6 +84,8 @@ class Options:
                 continue
             if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
                 raise ValueError(f"{name}: got {value!r}, expected a whole number from {least} to {most:,}")
+        if self.tuning in ("fast", "full") and self.memory_limit is not None:
+            raise ValueError(f"tuning={self.tuning!r} holds two plans at once, so it cannot keep to a memory_limit")
         if not self.devices or not all(isinstance(device, str | int | None) for device in self.devices):
             raise ValueError(f"device: got {self.device!r}, expected a name, an index or a list of these")
 

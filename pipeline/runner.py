@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,8 @@ from headrace.device.residency import LimitedSlot, Residency
 from headrace.device.slot import Slot
 from headrace.device.transfer import OutputPool
 from headrace.errors import DeviceError, InputError, ModelError
-from headrace.kernels.launch import Array
+from headrace.kernels.choices import Choices
+from headrace.kernels.launch import Array, Lowered
 from headrace.kernels.target import Settings
 from headrace.limits import check_shape
 from headrace.model import rows
@@ -26,6 +27,9 @@ from headrace.model.load import ModelSource, load
 from headrace.model.program import Program
 from headrace.options import Options
 from headrace.plan.plan import Plan, make_plan
+from headrace.tuning.bench import DeviceBench
+from headrace.tuning.search import log
+from headrace.tuning.tuner import Tuner
 from headrace.turns import brief_turns
 
 PLANS_KEPT = 128
@@ -58,6 +62,9 @@ class Runner:
         self._wide_program: Program | None = None
         self._executables: OrderedDict[Hashable, Executable] = OrderedDict()
         self._preparing = threading.Lock()
+        self._tuner = Tuner(
+            options.tuning, cache, (replace(self.info, index=0, memory=0), self._settings, options.queues)
+        )
         self.max_batch = options.max_batch or 1
         self.row_inputs = rows.row_inputs(self.program) if self.max_batch > 1 else set()
         self._divisions: dict[Hashable, rows.Division | None] = {}
@@ -76,6 +83,23 @@ class Runner:
     def prepare(self, arrays: Mapping[str, Array]) -> Executable:
         """What runs this batch."""
         return self.executable(self.program, self._signature(arrays))
+
+    def tune(self, arrays: Mapping[str, Array], is_cancelled: Callable[[], bool]) -> None:
+        """Measures the choices of kernels on this batch, if that was asked for and is not done for batches like it."""
+        if not self._tuner.measures or self.find(arrays):
+            return
+        if self._residency:
+            log.warning("Not tuned: two plans at once may not fit in the device's memory")
+            return
+        program, signature = self.program, self._signature(arrays)
+
+        def load(choices: Choices) -> Executable:
+            return self.device.load(self._planned(program.lower(signature, choices)), program, signature)
+
+        with self._preparing, brief_turns():
+            self._tuner.measure(
+                program, signature, lambda: DeviceBench(load, self.new_slot(True), arrays, is_cancelled)
+            )
 
     def widen(self, executable: Executable) -> Executable:
         """What runs the same batch in float32."""
@@ -117,9 +141,12 @@ class Runner:
             return executable
 
     def _plan(self, program: Program, signature: Hashable) -> Plan:
+        return self._planned(self._tuner.lower(program, signature))
+
+    def _planned(self, lowered: Lowered) -> Plan:
         # A run that overflows is repeated from its staged inputs, which a unified device stages in the arena.
         keep_inputs = self._settings.half and self.device.connection.unified
-        return make_plan(program.lower(signature), self._settings.target, self._options.queues, keep_inputs=keep_inputs)
+        return make_plan(lowered, self._settings.target, self._options.queues, keep_inputs=keep_inputs)
 
     def _kept(self, key: Hashable) -> Executable | None:
         try:

@@ -10,7 +10,7 @@ from headrace import limits
 from headrace.device.carried import Resident
 from headrace.device.device import Executable
 from headrace.device.slot import Result, Slot
-from headrace.errors import InputError
+from headrace.errors import Cancelled, InputError
 from headrace.kernels.language.errors import Invalid
 from headrace.kernels.language.tensor import SMALL, Tensor
 from headrace.kernels.launch import Array
@@ -22,10 +22,6 @@ from headrace.model.values import Carried, Held, Varying, describe, plain, settl
 from headrace.runner import Runner
 
 REUPLOADED_BYTES = 4096  # a larger array that a loop reads moves to the device first
-
-
-class Cancelled(Exception):
-    """The caller left. The slot is idle."""
 
 
 class Overflowed(Exception):

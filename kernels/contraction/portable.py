@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..builder import Job, Kernel
+from ..choices import Knob, choose
 from ..language.expression import variable, vector_variable
-from ..language.sizes import ceil_div, decide, rough, round_up, static_factor
+from ..language.sizes import ceil_div, decide, hint, rough, round_up, static_factor
 from ..language.tensor import Packed, Tensor
 from ..language.types import c_type, register_type
 from ..language.views import pad
@@ -49,14 +50,21 @@ TILES = {
 SPLIT_TILES = [Tile(32, 32, 64, 4, 4, teams=4), Tile(16, 32, 64, 4, 4, teams=8), Tile(4, 4, 8, 4, 4, teams=2)]
 SHALLOWEST_SPLIT = 256
 SMALL_TILE = 32 * 32
+TILE = Knob("portable tile", 1)
 
 
 def choose_tile(product: Product, settings: Settings) -> Tile:
-    sizes = map(rough, (*product.shape, product.k))
-    return decide(_fastest, *sizes, register_type(product.dtype).itemsize, settings.algorithm, settings.target)
+    batch, m, n, k = sizes = (product.batch, product.m, product.n, product.k)
+    rest = register_type(product.dtype).itemsize, settings.algorithm, settings.target
+    tile = decide(_fastest, *map(rough, sizes), *rest)
+    return choose(TILE, product.label, sizes, tile, lambda: _ranked(hint(batch), hint(m), hint(n), hint(k), *rest))
 
 
 def _fastest(batch: int, m: int, n: int, k: int, itemsize: int, algorithm: str, target: Target) -> Tile:
+    return _ranked(batch, m, n, k, itemsize, algorithm, target)[0]
+
+
+def _ranked(batch: int, m: int, n: int, k: int, itemsize: int, algorithm: str, target: Target) -> list[Tile]:
     def fitting(tiles: Iterable[Tile]) -> list[Tile]:
         return [
             t for t in tiles if t.threads <= target.max_group_size and t.local_bytes(itemsize) <= target.local_memory
@@ -67,16 +75,17 @@ def _fastest(batch: int, m: int, n: int, k: int, itemsize: int, algorithm: str, 
 
     tiles, splits = fitting(TILES), fitting(SPLIT_TILES)
     if algorithm == "large_tile":
-        return tiles[0]
+        return tiles[:1]
     if algorithm == "small_tile":
-        return next(tile for tile in tiles if tile.m * tile.n <= SMALL_TILE)
+        return [tile for tile in tiles if tile.m * tile.n <= SMALL_TILE]
     # With so few groups, a GPU would mostly wait for each slice in turn. Teams wait for several at once.
     starved = bool(splits) and target.kind == "gpu" and k >= SHALLOWEST_SPLIT and waves(splits[0]) <= 2
-    if splits and (algorithm == "split_k" or (algorithm == "auto" and starved)):
-        return min(
-            (t for t in splits if t.threads == splits[0].threads), key=lambda t: math.ceil(waves(t)) * (t.m + t.n)
-        )
-    return min(tiles, key=lambda tile: math.ceil(waves(tile)) * tile.m * tile.n / TILES[tile])
+    splits = [tile for tile in splits if tile.threads == splits[0].threads]
+    splits.sort(key=lambda tile: math.ceil(waves(tile)) * (tile.m + tile.n))
+    tiles.sort(key=lambda tile: math.ceil(waves(tile)) * tile.m * tile.n / TILES[tile])
+    if splits and algorithm == "split_k":
+        return splits
+    return splits + tiles if algorithm == "auto" and starved else tiles
 
 
 def prepare(product: Product, settings: Settings) -> Tensor:

@@ -1,5 +1,6 @@
 """One level of Strassen's product (1969): seven products of halves instead of eight, as one batch on any core."""
 
+from ..choices import Knob, choose
 from ..language.sizes import ceil_div, round_up, varies
 from ..language.tensor import Tensor
 from ..language.types import FLOAT
@@ -9,6 +10,8 @@ from .product import Product
 
 # The sums of quarters cost passes over memory. Measured on a CPU, they pay once every side is this long.
 SHORTEST_SIDE = 3072
+SHORTEST_TRIED = 1024
+STRASSEN = Knob("Strassen", 0)
 ALIGNMENT = 16  # halves of K and N stay whole vectors
 
 
@@ -21,12 +24,13 @@ def suits_strassen(product: Product, settings: Settings) -> bool:
         return False
     if settings.algorithm == "strassen":
         return all(side > 1 for side in (product.m, product.k, product.n))
+    sides = product.k, product.n, product.m
+    if settings.algorithm != "auto" or settings.half:
+        return False
     # Weights would be held in both forms if the choice changed from batch to batch.
-    if settings.algorithm != "auto" or settings.core != "vector" or settings.half:
-        return False
-    if product.operands[1].known and varies(product.m):
-        return False
-    return all(side >= SHORTEST_SIDE for side in (product.k, product.n, product.m))
+    may_pay = settings.core == "vector" and not (product.operands[1].known and varies(product.m))
+    pays = may_pay and all(side >= SHORTEST_SIDE for side in sides)
+    return choose(STRASSEN, product.label, sides, pays, lambda: [False, all(side >= SHORTEST_TRIED for side in sides)])
 
 
 def _quarters(x: Tensor, rows: int, columns: int) -> list[Tensor]:

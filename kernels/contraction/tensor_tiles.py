@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ..language.sizes import ceil_div, decide, varies
+from ..choices import Knob, choose
+from ..language.sizes import ceil_div, decide, hint, varies
 from ..target import Settings, Target
 from .product import Product
 
@@ -65,20 +66,38 @@ class Costs:
 
 HALF_COSTS = Costs(1.83e-5, 4.4e-4, 7e-6, 0, 0.109)
 FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
+TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
 
 
 def choose_tile(product: Product, split: bool, settings: Settings) -> Tile:
-    tile = decide(_fastest, *product.shape, product.k, varies(*product.shape), split, settings.target)
+    batch, m, n, k = sizes = (product.batch, product.m, product.n, product.k)
+    tile = decide(_fastest, *sizes, varies(*product.shape), split, settings.target)
+    tile = choose(
+        TILE,
+        product.label,
+        sizes,
+        tile,
+        lambda: _ranked(hint(batch), hint(m), hint(n), hint(k), split, settings.target),
+    )
     # Without wgmma each warp loads all of B's fragments, so it should have more rows to use them on.
     return replace(tile, fragments=2) if settings.core == "mma" and tile.m == 128 and not split else tile
 
 
 @lru_cache(maxsize=4096)
 def _fastest(batch: int, m: int, n: int, k: int, will_vary: bool, split: bool, target: Target) -> Tile:
+    tiles = _ranked(batch, m, n, k, split, target)
+    if not will_vary:
+        return tiles[0]
+    # Each tile is a program to build, so a layer keeps to a few.
+    few = {_ranked(1, rows, n, k, split, target)[0] for rows in TYPICAL_ROWS}
+    return next(tile for tile in tiles if tile in few)
+
+
+def _ranked(batch: int, m: int, n: int, k: int, split: bool, target: Target) -> list[Tile]:
     costs, planes, steps = FLOAT_COSTS if split else HALF_COSTS, 1 + split, ceil_div(k, 32 if split else 64)
 
-    def time(tile: Tile, batch: int, m: int) -> float:
+    def time(tile: Tile) -> float:
         share = math.ceil(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units)
         area = tile.m * tile.n
         busy = steps * (costs.multiply * area + costs.fetch * (tile.m + tile.n)) + costs.finish * area
@@ -86,7 +105,4 @@ def _fastest(batch: int, m: int, n: int, k: int, will_vary: bool, split: bool, t
         return share * busy + rounds * (costs.start + steps * costs.wait)
 
     tiles = FLOAT_TILES if split else HALF_TILES
-    tiles = [tile for tile in tiles if tile.local_bytes(tile.stages, planes) <= target.local_memory]
-    if will_vary:  # each tile is a program to build, so a layer keeps to a few
-        tiles = [min(tiles, key=lambda tile: time(tile, 1, rows)) for rows in TYPICAL_ROWS]
-    return min(tiles, key=lambda tile: time(tile, batch, m))
+    return sorted((tile for tile in tiles if tile.local_bytes(tile.stages, planes) <= target.local_memory), key=time)

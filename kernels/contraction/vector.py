@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
 from ..builder import Job, Kernel
+from ..choices import Knob, choose
 from ..language.expression import Expr, variable, vector_variable
 from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
 from ..language.tensor import Copy, Packed, Tensor
@@ -25,6 +27,7 @@ PANEL_BYTES = 40 << 10  # a slice of one panel stays in the first cache
 BLOCK_BYTES = 384 << 10  # and a work item's sums, or all of a small B, in the second
 BLOCK_ROWS = 108  # enough that a panel takes longer to use than to fetch
 STREAMED_ROWS = 24  # with a small B, short blocks read and write memory in order
+TILE, BLOCK = Knob("vector tile", 1), Knob("rows of a block", 2, "vector")
 MIN_PAIRED = 96  # of K and N; below it, balancing the rows costs more than pairing saves
 
 
@@ -71,8 +74,15 @@ def choose_layout(product: Product, packed_as: DType | None, settings: Settings)
     pays = settings.algorithm == "auto" and settings.target.spare_adders and min(hint(product.k), n) >= MIN_PAIRED
     can_pair = packed_as is not None and packed_as == FLOAT and product.k % width == 0 and product.k >= 3 * width
     paired = can_pair and (pays or settings.algorithm == "paired")
-    tiles = PAIRED_TILES if paired else plain_tiles(width)
-    tile = min(tiles, key=lambda tile: round_up(n, tile.vectors * width) / tiles[tile])
+    speeds = PAIRED_TILES | plain_tiles(width)
+
+    def ranked(*tables: dict[Tile, float]) -> list[Tile]:
+        return sorted(chain(*tables), key=lambda tile: round_up(n, tile.vectors * width) / speeds[tile])
+
+    own = PAIRED_TILES if paired else plain_tiles(width)
+    other = plain_tiles(width) if paired and settings.algorithm == "auto" else {}
+    tile = choose(TILE, product.label, (*product.shape, product.k), ranked(own)[0], lambda: ranked(own, other))
+    paired = tile in PAIRED_TILES
 
     deepest = min(512, PANEL_BYTES // (tile.vectors * width * 4)) // width * width
     if varies(product.k):
@@ -184,7 +194,8 @@ class VectorProduct(Tiled):
 
         streams = packed and math.prod(b.shape[1:]) * weight_type.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
-        max_tiles = (STREAMED_ROWS if streams else BLOCK_ROWS) // tile.rows
+        rows = STREAMED_ROWS if streams else BLOCK_ROWS
+        max_tiles = choose(BLOCK, job.group.label, (*self.shape, self.k), rows, lambda: (48, 216, 108, 24)) // tile.rows
         max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
         # Where a size varies these are arguments, so nothing is traced or built again.
         given = self.m, *map(rough, self.shape), (max_tiles, max_panels), job.settings.target.compute_units, layout

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from ..builder import Generated, Job, Kernel
+from ..choices import Knob, choose
 from ..language.expression import Index, variable, vector_variable
 from ..language.sizes import ceil_div, decide, largest_dividing, rough, varies
 from ..language.tensor import Packed, Shape, Tensor
@@ -29,6 +30,7 @@ POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # Measured on a CPU, in the time of one multiply-add.
 WEIGHT_COST = 16  # fetching a weight from memory
 TRANSFORM_COST = 28  # writing a transformed value and reading it back
+WINOGRAD = Knob("Winograd", 0)
 TYPICAL_BATCH = 2  # stands for one that varies, so that every batch size shares one copy of the weights
 
 
@@ -54,12 +56,15 @@ def choose_size(node: Convolution, settings: Settings) -> int | None:
         return None
     forced = settings.algorithm == "winograd"
     channels, outputs = x.shape[-1], node.shape[-1]
-    if not forced and (settings.algorithm != "auto" or settings.core != "vector" or channels % 8 or outputs % 8):
+    if not forced and (settings.algorithm != "auto" or channels % 8 or outputs % 8):
         return None
     batch = TYPICAL_BATCH if varies(x.shape[0]) else x.shape[0]
     # The larger tile would magnify half precision's rounding too much.
     sizes = (2,) if settings.half or node.dtype == HALF else (2, 4)
-    return decide(_cheapest, sizes if forced else (None, *sizes), batch, channels, outputs, *map(rough, windows.count))
+    allowed, size = sizes if forced else (None, *sizes), None
+    if forced or settings.core == "vector":
+        size = decide(_cheapest, allowed, batch, channels, outputs, *map(rough, windows.count))
+    return choose(WINOGRAD, node.label, (*node.shape, channels), size, lambda: allowed)
 
 
 def _cheapest(sizes: tuple[int | None, ...], batch: int, channels: int, outputs: int, *counts: int) -> int | None:

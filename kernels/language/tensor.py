@@ -122,7 +122,7 @@ class Tensor(Operand):
         """Names a known tensor's value, across traces."""
         if self._key is None:
             for node in in_order([self], lambda node: node._key is None):
-                own = type(node), node.shape, node.dtype, node.parameters()
+                own: tuple[Any, ...] = type(node), node.shape, node.dtype, node.parameters()
                 node._key = node._key or Key.of(*own, *(each._key for each in node.operands))
         return cast(Key, self._key)
 

@@ -5,12 +5,20 @@ from typing import Annotated
 
 import typer
 
-from headrace.cli import commands, measure
+from headrace.cli import commands, measure, tune
 from headrace.cli.options import command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for function in (commands.devices, commands.inspect, commands.run, measure.bench, measure.trace, commands.serve):
+for function in (
+    commands.devices,
+    commands.inspect,
+    commands.run,
+    measure.bench,
+    measure.trace,
+    tune.tune,
+    commands.serve,
+):
     app.command()(command(function))
 
 

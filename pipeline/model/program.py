@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from ..errors import InputError, ModelError
+from ..kernels.choices import Choices, choosing
 from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.tensor import SMALL, Tensor
 from ..kernels.launch import Array, Lowered
@@ -124,10 +125,10 @@ class Program:
                 values[info.name] = held.shown(info.name) if info.name in self.on_host and array.size <= SMALL else held
         return values
 
-    def lower(self, signature: Hashable) -> Lowered:
+    def lower(self, signature: Hashable, choices: Choices | None = None) -> Lowered:
         """Launches for a batch's `signature`, or for a `Request`. Unless they are all that it takes, a `Stage`."""
         if isinstance(signature, Request):
-            trace, value_of = self._trace(signature)
+            trace, value_of = self._trace(signature, choices)
             return trace.at(value_of)
         types = {info.name: info.dtype for info in self.inputs}
         batch = {
@@ -136,7 +137,7 @@ class Program:
             else np.ndarray(shape, types[name], data)
             for name, shape, data in cast(Signature, signature)
         }
-        trace, value_of = self._trace(self._request(self.held(batch)))
+        trace, value_of = self._trace(self._request(self.held(batch)), choices)
         return evaluate(trace.lowered, value_of) if trace.is_last else trace.at(value_of)
 
     def traced(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -154,18 +155,18 @@ class Program:
         forms, sizes, _ = describe({name: values[name] for name in self.entry.live if name in values})
         return Request(self.entry, forms, sizes)
 
-    def _trace(self, request: Request) -> tuple[Trace, Callable[[int], int]]:
+    def _trace(self, request: Request, choices: Choices | None) -> tuple[Trace, Callable[[int], int]]:
         section, forms, sizes = request
         with self._lock:
-            traces = self._traces.setdefault((section, forms), [])
-            self._traces.move_to_end((section, forms))
+            traces = self._traces.setdefault(key := (section, forms, choices), [])
+            self._traces.move_to_end(key)
             if len(self._traces) > FORMS_KEPT:
                 self._traces.popitem(last=False)
             for trace in reversed(traces):
                 if value_of := trace.tape.replay(sizes):
                     return trace, value_of
             declared = {info.name: (info.dtype, info.sequence) for info in self.outputs}
-            with reported(batch_decides=bool(sizes or self.on_host) or section is not self.entry):
+            with reported(batch_decides=bool(sizes or self.on_host) or section is not self.entry), choosing(choices):
                 trace = trace_stage(request, self.settings, declared if section.body is self.body else None)
             traces[:] = [*traces[1 - TRACES_KEPT :], trace]
             value_of = trace.tape.replay(sizes)

@@ -8,7 +8,7 @@ from ..kernels.language.tensor import Tensor, current_label, in_order
 def rewrite(outputs: Sequence[Tensor], rule: Callable[[Tensor], Tensor]) -> list[Tensor]:
     """Applies `rule` from the inputs onwards, and to the nodes that it makes. Equal nodes become one."""
     done: dict[Tensor, Tensor] = {}
-    distinct: dict[tuple[object, ...], Tensor] = {}
+    distinct: dict[object, Tensor] = {}
 
     def visit(result: Tensor) -> Tensor:
         for node in in_order([result], lambda node: node not in done and not node.known):

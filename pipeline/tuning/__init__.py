@@ -1,0 +1,1 @@
+"""Choosing kernels by measuring them, and remembering what won."""
