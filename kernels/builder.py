@@ -20,6 +20,7 @@ from .language.tensor import Constant, Copy, Input, Tensor
 from .language.types import DOUBLE, FLOAT, HALF, INT32, DType, c_type, is_float, register_type, suffix
 from .language.views import Rearranged
 from .launch import STATUS_BYTES, Array, Block, Launch, Source, Weight
+from .pixels import folding, image_for, pack_pixels, whole_pixels
 from .precision import stored_type
 from .statements import Statements, first_of_run
 from .target import Settings
@@ -79,12 +80,15 @@ class Shared:
     status: Block = field(default_factory=lambda: Block("status", "status", STATUS_BYTES))
     streams: dict[Entropy, int] = field(default_factory=dict)
     checks: dict[str, int] = field(default_factory=dict)
+    images: dict[Tensor, Block] = field(default_factory=dict)  # where `element` reads these, in place of `blocks`
+    weights_in_images: bool = False
 
 
 @dataclass(frozen=True)
 class Job:
     group: Group
     shared: Shared
+    to_image: bool = False  # stores of whole pixels go to the root's image
 
     @property
     def settings(self) -> Settings:
@@ -106,6 +110,7 @@ class Kernel:
 
     def __init__(self, job: Job) -> None:
         self.settings, self.group, self._shared = job.settings, job.group, job.shared
+        self._to_image = job.to_image
         self._pointers: dict[Block | Weight, tuple[str, str]] = {}  # each one's name and C type
         self._writes: set[Block] = set()
         self._sizes: dict[int, str] = {}
@@ -129,8 +134,13 @@ class Kernel:
             self._writes.add(cast(Block, memory))
         cell = format_of(dtype).cell
         self._require(cell)
-        kind = "ushort" if cell == HALF else c_type(cell)
+        kind = "image2d_t" if memory.image else "ushort" if cell == HALF else c_type(cell)
         return self._pointers.setdefault(memory, (f"data{len(self._pointers)}", kind))[0]
+
+    def _image(self, x: Tensor, dtype: DType) -> Block | Weight | None:
+        if x.known and self._shared.weights_in_images and (image := image_for(x, dtype, self.settings.target)):
+            return Weight((x.key, image), image.nbytes, lambda: pack_pixels(x, image), image=image)
+        return self._shared.images.get(x)
 
     def status(self) -> str:
         return self.attach(self._shared.status, np.dtype(np.int32), writes=True)
@@ -163,6 +173,9 @@ class Kernel:
                 return x.element(index, fetch, guard)
             if x.known or isinstance(x, Input) or (x in self._shared.blocks and x is not self.group.root):
                 form = format_of(stored_type(x, self.settings))
+                if self.settings.images and (image := self._image(x, stored_type(x, self.settings))):
+                    name = self.attach(image, form.cell)
+                    return Expr("pixel", register_type(form.cell), (*folding(x).locate(index), guard), name)
                 source = (self.pointer(x), form.cell)
                 return form.decode(Expr("read", register_type(form.cell), (address_in(x, index), guard), source))
             return self._entropy(x) if isinstance(x, Entropy) else x.element(index, fetch, guard)
@@ -196,8 +209,15 @@ class Kernel:
         root = self.group.root
         dtype = stored_type(root, self.settings)
         form, narrowed = format_of(dtype), dtype == HALF and root.dtype == FLOAT and not root.from_packed
-        pointer, values = self.pointer(root, writes=True), (address_in(root, root_index), form.encode(value))
-        body = self._body(values, width, lambda body, at, value: body.store(pointer, form.cell, at, value, narrowed))
+        if self._to_image and (pixels := whole_pixels(root, root_index, width)):
+            body, image = Statements(self, width), self.attach(self._shared.images[root], dtype, writes=True)
+            if narrowed:
+                body.watch_overflow(value)
+            # OpenCL lets an image round towards zero, so it is given values that need no rounding.
+            body.store_pixels(image, pixels, value.astype(dtype))
+        else:
+            to, values = self.pointer(root, writes=True), (address_in(root, root_index), form.encode(value))
+            body = self._body(values, width, lambda body, at, value: body.store(to, form.cell, at, value, narrowed))
         self._add_function("void", name, parameters, body)
 
     def root_index(self, index: Sequence[Expr]) -> Index:
@@ -231,11 +251,12 @@ class Kernel:
         (anchor,), root = self.group.anchors, self.group.root
         at = self.root_index(index)
         value = self.element(root, at, {anchor: symbol("value", anchor.dtype, True)})
-        written = Expr("read", FLOAT, (address_in(root, at), TRUE), (self.pointer(root, writes=True), FLOAT))
-        body = Statements(self, 1)
-        for read in (part for part in (*value.walk(), written) if part.kind == "read"):
+        body, touched = Statements(self, 1), [part for part in value.walk() if part.kind == "read"]
+        if not self._to_image:
+            touched.append(Expr("read", FLOAT, (address_in(root, at), TRUE), (self.pointer(root, writes=True), FLOAT)))
+        for read in touched:
             first, parts = first_of_run(read.args[0]), set(read.args[0].walk())
-            if first is not None and row in parts and not any(part.kind == "read" for part in parts):
+            if first is not None and row in parts and not any(part.kind in ("read", "pixel") for part in parts):
                 body.lines.append(f"PREFETCH({read.data[0]} + {body.scalar(first)});")
         self._add_function("void", "prefetch_epilogue", parameters, body)
 

@@ -3,9 +3,22 @@
 from functools import cache
 
 from .language import functions
-from .language.expression import Expr, all_of, divide, linear, terms_of
+from .language.expression import Expr, all_of, constant, divide, linear, terms_of
+from .language.memo import remembered
 from .language.sizes import same
 from .language.types import INT32
+
+
+@remembered
+def at_lane(x: Expr, lane: int) -> Expr:
+    """An index in one lane. Parts that are more than index arithmetic keep their lanes."""
+    if x.kind == "lane":
+        return constant(lane)
+    if x.lanes and x.kind == "sum":
+        return linear(zip((at_lane(term, lane) for term in x.args), x.data[0], strict=True), x.data[1])
+    if x.lanes and x.kind in ("quotient", "remainder"):
+        return divide(at_lane(x.args[0], lane), x.data)[x.kind == "remainder"]
+    return x
 
 
 def _split(x: Expr) -> tuple[Expr, int] | None:

@@ -12,6 +12,23 @@ Array = npt.NDArray[Any]
 # Every block and weight starts at a multiple of this many bytes.
 ALIGNMENT = 256
 STATUS_BYTES = 16
+PIXEL = 4  # values in a pixel of an image
+
+
+@dataclass(frozen=True)
+class Image:
+    """A 2-D RGBA image of float32, float16 or int32."""
+
+    width: int
+    height: int
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return self.width * self.height * PIXEL * self.dtype.itemsize
+
+    def covers(self, other: "Image") -> bool:
+        return self.dtype == other.dtype and self.width >= other.width and self.height >= other.height
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +44,7 @@ class Block:
     name: str
     role: Literal["input", "output", "scratch", "status", "carried"]
     nbytes: int
+    image: Image | None = None  # a scratch block may be an image, which is outside the arena too
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Weight:
     key: Hashable
     nbytes: int = field(compare=False)
     make: Callable[[], Array] = field(compare=False, repr=False)
+    image: Image | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -53,7 +72,7 @@ class Source:
 class Launch:
     """One run of a kernel.
 
-    Its arguments are a buffer and a `ulong` byte offset for each of `memory`, and then `scalars`.
+    Its arguments are a buffer or image and a `ulong` byte offset for each of `memory`, and then `scalars`.
     """
 
     label: str  # the model's name for the work: any text

@@ -1,14 +1,17 @@
 """The kernel for work with no product or reduction in it: elementwise functions, views and gathers."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from .builder import Job, Kernel
+from .builder import Group, Job, Kernel, Shared
 from .choices import Knob, choose
 from .language.expression import ZERO, Expr, Index, sliding_variable, unflatten, variable, vector_variable
-from .language.sizes import ceil_div, rough, same, static_factor, varies
-from .language.tensor import Tensor
-from .launch import Launch
+from .language.sizes import ceil_div, rough, round_up, same, static_factor, varies
+from .language.tensor import Copy, Tensor
+from .language.views import pad, permute, reshape
+from .launch import PIXEL, Launch
+from .pixels import folding
 from .precision import stored_type
 from .target import Settings, Target
 from .transpose import generate_transpose
@@ -23,6 +26,10 @@ class Deal(NamedTuple):
 
     group: tuple[int, ...]  # in a line, or as columns by rows
     steps: int = 1
+
+
+def _usual_deal(target: Target) -> Deal:
+    return Deal((1,), CPU_STEPS) if target.kind == "cpu" else Deal((min(256, target.max_group_size),), 1)
 
 
 def _deals(rows: int, vectors: int, target: Target) -> list[Deal]:
@@ -73,7 +80,7 @@ def generate_map(job: Job) -> list[Launch]:
                 split -= 1
                 inner *= root.shape[axes[split]]
     last = root.shape[axes[-1]] if axes else 1
-    deal = Deal((1,), CPU_STEPS) if target.kind == "cpu" else Deal((min(256, target.max_group_size),), 1)
+    deal = _usual_deal(target)
     deal = choose(DEAL, job.group.label, root.shape, deal, lambda: _deals(root.size // last, last // width, target))
     if len(deal.group) == 2:
         split, inner = len(axes) - 1, last
@@ -85,10 +92,29 @@ def generate_map(job: Job) -> list[Launch]:
     for name, lanes in [("vector", width)] * (not short) + [("single", 1)] * ragged:
         at = index(split, lanes)
         kernel.define_store(f"compute_{name}", "int row, int column", at, kernel.element(root, at), lanes)
-    vectors = root.size // columns * ceil_div(columns, width)
-    constants = {"COLUMNS": columns, "VECTORS": vectors, "WIDTH": width, "STEPS": deal.steps, "ONE_ROW": not split}
-    items = (
-        [ceil_div(vectors, deal.steps)] if len(deal.group) == 1 else [ceil_div(columns, width), root.size // columns]
-    )
+    return [_launch(kernel, deal, columns, width, one_row=not split, ragged=ragged, short=short)]
+
+
+def generate_image_copy(x: Tensor, shared: Shared) -> Launch:
+    """Copies a tensor from its buffer to its image, a pixel at a time."""
+    form = folding(x)
+    shape = (1, form.height, math.prod(form.sizes(form.across)), form.channels)
+    padded = pad(reshape(permute(x, x.order), shape), (*shape[:3], round_up(form.channels, PIXEL)))
+    root = Copy(padded, stored=stored_type(x, shared.settings))
+    root.label = shared.blocks[x].name
+    kernel = Kernel(Job(Group(root), replace(shared, images={root: shared.images[x]}), to_image=True))
+    columns = form.width * PIXEL
+    at = (ZERO, variable("row", form.height), *unflatten(vector_variable("column", columns, PIXEL), root.shape[2:]))
+    kernel.define_store("compute_vector", "int row, int column", at, kernel.element(padded, at), PIXEL)
+    launch = _launch(kernel, _usual_deal(shared.settings.target), columns, PIXEL, one_row=False)
+    return replace(launch, variant="to image")
+
+
+def _launch(
+    kernel: Kernel, deal: Deal, columns: int, width: int, *, one_row: bool, ragged: bool = False, short: bool = False
+) -> Launch:
+    rows, per_row = kernel.group.root.size // columns, ceil_div(columns, width)
+    constants = {"COLUMNS": columns, "VECTORS": rows * per_row, "WIDTH": width, "STEPS": deal.steps, "ONE_ROW": one_row}
+    items = [ceil_div(rows * per_row, deal.steps)] if len(deal.group) == 1 else [per_row, rows]
     groups = list(map(ceil_div, items, deal.group))
-    return [kernel.launch("map.cl", groups, deal.group, constants, ragged=ragged, short=short, flat=len(groups) == 1)]
+    return kernel.launch("map.cl", groups, deal.group, constants, ragged=ragged, short=short, flat=len(groups) == 1)

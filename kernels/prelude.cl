@@ -9,6 +9,15 @@
 #define PREFETCH(address) __builtin_prefetch(address, 0, 3)
 #define PREFETCH_FAR(address) __builtin_prefetch(address, 0, 2)
 {% endif %}
+{% set buffers = pointers | rejectattr(1, "eq", "image2d_t") | list %}
+{% macro declared(kind, writes, restrict="") -%}
+{% if kind == "image2d_t" %}{{ "write" if writes else "read" }}_only {{ kind }} {% else %}global {{ "" if writes else "const " }}{{ kind }} *{{ restrict }}{% endif %}
+{%- endmacro %}
+{% if buffers | length < pointers | length %}
+// Outside an image, every channel is zero.
+constant sampler_t SAMPLER = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
+#define CHANNEL_OF(pixel, c) ((c) & 2 ? ((c) & 1 ? pixel.s3 : pixel.s2) : ((c) & 1 ? pixel.s1 : pixel.s0))
+{% endif %}
 {% for key, value in macros %}
 #define {{ key }} {{ value }}
 {% endfor %}
@@ -19,12 +28,12 @@
 // A template opens with `KERNEL { BIND_POINTERS;`. Generated functions get every argument through PARAMETERS.
 #define KERNEL kernel VECTORISED __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel( \
 {% for pointer, kind, writes in pointers %}
-    global {{ "" if writes else "const " }}{{ kind }} *restrict {{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
+    {{ declared(kind, writes, "restrict ") }}{{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
 {% endfor %}
     {% for size in range(sizes) %}, int size{{ size }}{% endfor %})
-#define BIND_POINTERS {% for pointer, kind, writes in pointers %}{{ pointer }} = (global {{ kind }} *)((global char *){{ pointer }} + {{ pointer }}_offset){{ "" if loop.last else ", " }}{% endfor %}
+#define BIND_POINTERS {% for pointer, kind, writes in buffers %}{{ pointer }} = (global {{ kind }} *)((global char *){{ pointer }} + {{ pointer }}_offset){{ "" if loop.last else ", " }}{% endfor %}
 
-#define PARAMETERS {% for pointer, kind, writes in pointers %}global {{ "" if writes else "const " }}{{ kind }} *{{ pointer }}{{ "" if loop.last else ", " }}{% endfor %}{% for size in range(sizes) %}, int size{{ size }}{% endfor %}
+#define PARAMETERS {% for pointer, kind, writes in pointers %}{{ declared(kind, writes) }}{{ pointer }}{{ "" if loop.last else ", " }}{% endfor %}{% for size in range(sizes) %}, int size{{ size }}{% endfor %}
 
 #define ARGUMENTS {{ pointers | map("first") | join(", ") }}{% for size in range(sizes) %}, size{{ size }}{% endfor %}
 

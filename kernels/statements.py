@@ -1,6 +1,7 @@
 """Turns expressions into OpenCL C statements, for one value or for a vector of neighbours."""
 
 import math
+from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
@@ -9,6 +10,8 @@ from .language.expression import TRUE, Expr, is_nonnegative, linear, multiple_of
 from .language.functions import Function, where
 from .language.sizes import Size, same
 from .language.types import BOOL, DOUBLE, FLOAT, HALF, INT32, DType, c_type, is_float, suffix
+from .launch import PIXEL
+from .pixels import pixel_of
 from .target import Settings
 
 
@@ -42,6 +45,7 @@ class Statements:
         self._scalars: dict[tuple[Expr, int], str] = {}
         self._vectors: dict[Expr, str] = {}
         self._whole: dict[Expr, bool] = {}
+        self._pixels: dict[str, str] = {}
 
     def value(self, x: Expr) -> str:
         """C text for all lanes of x."""
@@ -60,13 +64,26 @@ class Statements:
     def store(self, pointer: str, cell: DType, address: Expr, x: Expr, watch_overflow: bool = False) -> None:
         first = first_of_run(address) if self.width > 1 else None
         if watch_overflow:
-            self.scope.include("half", FLOAT, self.width)
-            self.lines.append(f"if (overflows{suffix(self.width)}({self.value(x)})) {self.scope.status()}[1] = 1;")
+            self.watch_overflow(x)
         if first is not None:
             self._write(pointer, cell, first, 0, self.value(x), self.width)
         else:
             for lane in range(self.width):
                 self._write(pointer, cell, address, lane, self.scalar(x, lane), 1)
+
+    def watch_overflow(self, x: Expr) -> None:
+        self.scope.include("half", FLOAT, self.width)
+        self.lines.append(f"if (overflows{suffix(self.width)}({self.value(x)})) {self.scope.status()}[1] = 1;")
+
+    def store_pixels(self, image: str, pixels: Mapping[tuple[Expr, Expr], list[int]], x: Expr) -> None:
+        """`pixels` has the lanes of x that go to each."""
+        for at, lanes in pixels.items():
+            if lanes == list(range(self.width)) and self.width == PIXEL:
+                value = self.value(x)
+            else:
+                parts = [self.scalar(x, lane) for lane in lanes] + ["0.0f"] * (PIXEL - len(lanes))
+                value = f"(float4)({', '.join(parts)})"
+            self.lines.append(f"write_imagef({image}, (int2)({', '.join(map(self.scalar, at))}), {value});")
 
     def _write(self, pointer: str, cell: DType, address: Expr, lane: int, value: str, width: int) -> None:
         at, aligned = self.scalar(address, lane), multiple_of(address) % width == 0
@@ -95,7 +112,7 @@ class Statements:
             elif x.kind == "checked":
                 whole = self._is_whole(x.args[0]) and not x.args[1].lanes
             else:
-                whole = x.kind == "symbol"
+                whole = x.kind in ("symbol", "pixel")
             self._whole[x] = whole and x.lanes
         return self._whole[x]
 
@@ -113,6 +130,9 @@ class Statements:
             return self._declare(x.dtype, self.width, self._read(x, first, 0, self.width))
         if x.kind == "checked":
             return self._declare(x.dtype, self.width, self._check(x, self.value(x.args[0]), 0, self.width))
+        if x.kind == "pixel":
+            lanes = [self._read_pixel(x, lane) for lane in range(self.width)]
+            return self._declare(x.dtype, self.width, f"({kind})({', '.join(lanes)})")
         operands = [self.value(arg) for arg in x.args]
         size = np.dtype(INT32 if x.dtype == BOOL else x.dtype).itemsize
         if x.data is where and size != 4:  # a mask must be as wide as what it selects
@@ -139,6 +159,8 @@ class Statements:
                 text = self._divide(x, lane)
             case "read":
                 text = self._read(x, x.args[0], lane, 1)
+            case "pixel":
+                text = self._read_pixel(x, lane)
             case "checked":
                 text = self._check(x, self.scalar(x.args[0], lane), lane, 1)
             case _:
@@ -186,6 +208,19 @@ class Statements:
             aligned &= self.scope.settings.target.kind != "cpu"
             text = f"*(global const {kind} *)({pointer} + {at})" if aligned else f"vload{width}(0, {pointer} + {at})"
         return text if guard is TRUE else f"{self.scalar(guard, lane)} ? {text} : ({kind})0"
+
+    def _read_pixel(self, x: Expr, lane: int) -> str:
+        """One lane's value. Lanes that share a pixel read it once, and where the guard is false, from the border."""
+        (column, row, channel), guard = pixel_of(*x.args[:2], lane), x.args[2]
+        at = self.scalar(column, lane)
+        at = at if guard is TRUE else f"{self.scalar(guard, lane)} ? {at} : -1"
+        kind = "i" if x.dtype == INT32 else "f"
+        read = f"read_image{kind}({x.data}, SAMPLER, (int2)({at}, {self.scalar(row, lane)}))"
+        if read not in self._pixels:
+            self._pixels[read] = self._declare(x.dtype, PIXEL, read)
+        if channel.kind == "constant" and not isinstance(channel.data, Size):
+            return f"{self._pixels[read]}.s{channel.data}"
+        return f"CHANNEL_OF({self._pixels[read]}, {self.scalar(channel, lane)})"
 
     def _check(self, x: Expr, index: str, lane: int, width: int) -> str:
         (size, message), n = x.data, suffix(width)

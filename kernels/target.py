@@ -8,6 +8,7 @@ Core = Literal["vector", "portable", "mma", "wgmma"]
 Tiling = Literal["small_tile", "large_tile", "split_k"]  # of the portable core
 Algorithm = Literal["auto", "direct", "paired", "strassen", "winograd", Tiling]  # "direct" is none of the others
 Dequantize = Literal["auto", "fused", "staged"]
+Storage = Literal["auto", "buffer", "image"]
 
 
 @dataclass(frozen=True)
@@ -57,3 +58,4 @@ class Settings:
     weights: Quantize | None = None
     dequantize: Dequantize = "auto"
     memory_limit: int | None = None
+    images: bool = False  # keep tensors in images where they fit

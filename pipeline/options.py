@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Literal, TypedDict, get_args
 
-from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize, Tiling
+from headrace.kernels.target import Algorithm, Core, Dequantize, Quantize, Storage, Tiling
 
 Precision = Literal["fp16", "fp32"]
 Tuning = Literal["cached", "none", "fast", "full"]
@@ -23,6 +23,7 @@ class OpenOptions(TypedDict, total=False):
     weights: Weights | None
     dequantize: Dequantize
     memory_limit: int | None
+    storage: Storage
     queues: int | None
     in_flight: int | None
     threads: int | None
@@ -54,6 +55,7 @@ class Options:
     weights: Weights | None = None
     dequantize: Dequantize = "auto"
     memory_limit: int | None = None
+    storage: Storage = "auto"
     queues: int | None = None
     in_flight: int | None = None
     threads: int | None = None
@@ -71,6 +73,7 @@ class Options:
             raise ValueError(f"weights: got {self.weights!r}, expected 'int8', 'int4' or a headrace.Quantize")
         named = {"precision": (None, *get_args(Precision)), "core": ("auto", *get_args(Core))}
         named |= {"dequantize": get_args(Dequantize), "algorithm": get_args(Algorithm), "tuning": get_args(Tuning)}
+        named |= {"storage": get_args(Storage)}
         for name, choices in named.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}: got {getattr(self, name)!r}, expected {' or '.join(map(repr, choices))}")

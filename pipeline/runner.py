@@ -18,7 +18,7 @@ from headrace.device.slot import Slot
 from headrace.device.transfer import OutputPool
 from headrace.errors import DeviceError, InputError, ModelError
 from headrace.kernels.choices import Choices
-from headrace.kernels.launch import Array, Lowered
+from headrace.kernels.launch import PIXEL, Array, Lowered
 from headrace.kernels.target import Settings
 from headrace.limits import check_shape
 from headrace.model import rows
@@ -40,7 +40,12 @@ USABLE_MEMORY = 0.9  # of a device's; its driver needs the rest
 class Runner:
     def __init__(self, model: ir.Model, connection: Connection, cache: Path, options: Options) -> None:
         target = connection.target
-        core = target.cores[0] if options.core == "auto" else options.core
+        # "auto" is buffers, which are the faster on CPUs and on NVIDIA's GPUs.
+        images = options.storage == "image" and target.max_image is not None
+        # The other cores read their weights through pointers.
+        core = ("portable" if images else target.cores[0]) if options.core == "auto" else options.core
+        if images and core == "portable":
+            target = replace(target, vector_width=min(PIXEL, target.vector_width))
         if core not in target.cores:
             raise DeviceError(f"core {core!r} does not work on {target.name}, which has {', '.join(target.cores)}")
         self.info = replace(connection.info, core=core)
@@ -53,7 +58,9 @@ class Runner:
         self.pool = OutputPool(self.device)
         self._options = options
         half = options.precision == "fp16"
-        self._settings = Settings(target, core, half, options.algorithm, options.quantize, options.dequantize, limit)
+        self._settings = Settings(
+            target, core, half, options.algorithm, options.quantize, options.dequantize, limit, images=images
+        )
         if options.quantize:
             check_finite(model)
         self.program = Program(model, self._settings, options.output_names)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..language.functions import Function
 from ..language.tensor import Compute, Tensor
 from ..language.types import FLOAT, HALF
 from ..language.views import full
@@ -25,6 +26,9 @@ PORTABLE = Core(16, portable.prepare)
 TENSOR = Core(16, tensor_cores.prepare)
 CORES = {"portable": PORTABLE, "vector": Core(1, vector.prepare), "mma": TENSOR, "wgmma": TENSOR}
 
+# A view is never stored. With this after it, a convolution's image has the convolution's shape, not the product's.
+_as_it_is = Function("convert", "{0}", lambda x: x, cost=0)
+
 
 def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
     """A product or convolution in the terms of the chosen core. Other nodes are returned as they are."""
@@ -37,8 +41,10 @@ def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
     core = CORES[settings.core] if node.dtype in (FLOAT, HALF) else PORTABLE
     if isinstance(node, Convolution):
         if not is_packed(node.operands[1], settings) and (size := choose_size(node, settings)):
-            return convolve_by_winograd(node, size, settings)
-        return node.as_product(core.chunk, settings)
+            result = convolve_by_winograd(node, size, settings)
+        else:
+            result = node.as_product(core.chunk, settings)
+        return _as_it_is(result) if settings.images else result
     if (packed := pack_product(node, settings)) is not node:
         return packed
     if few_rows.suits(node, settings):

@@ -31,10 +31,12 @@ from .types import BOOL, INT32, DType, is_float, register_type
 # call       operands           the Function
 # element    an index           the tensor, or its position among a node's operands
 # read       (address, guard)   (pointer, stored type); gives 0 where the guard is false
+# pixel      (row, at, guard)   the image: like a read, of the value that has `at` others before it in the row
 # checked    (x, guard)         (size, message): x as an index, with the batch failed if it is out of range
 Kind = Literal[
-    "constant", "variable", "lane", "symbol", "sum", "quotient", "remainder", "call", "element", "read", "checked"
-]
+    "constant", "variable", "lane", "symbol", "sum", "quotient", "remainder", "call",
+    "element", "read", "pixel", "checked",
+]  # fmt: skip
 Bounds = tuple[int, int]  # both included
 
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()

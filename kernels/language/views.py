@@ -72,8 +72,8 @@ class View(Tensor):
         if inside is FALSE:
             return constant(self.fill, self.dtype)
         value = fetch(self.operands[0], source, guard & inside)
-        if inside is TRUE or (value.kind == "read" and repr(self.fill) in ("0", "0.0")):  # a guarded read gives 0
-            return value
+        if inside is TRUE or (value.kind in ("read", "pixel") and repr(self.fill) in ("0", "0.0")):
+            return value  # a guarded read gives 0
         return where(inside, value, constant(self.fill, self.dtype))
 
     def fold(self, *arrays: Array) -> Array:

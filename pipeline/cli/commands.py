@@ -69,6 +69,20 @@ def inspect(model: Model, files: Files = None, rows: Rows = 1, shapes: Shapes = 
             for index, launch in enumerate(plan.launches)
         ),
     )
+    if options.get("storage") == "image":
+        display.table(
+            ("Tensor", "Of", "Stored as", ">Size", "Read by"),
+            (
+                (
+                    each.role,
+                    each.name,
+                    f"image {image.width}x{image.height} {image.dtype}" if (image := each.image) else "buffer",
+                    display.scaled(each.bytes, "B"),
+                    " ".join(map(str, each.launches)),
+                )
+                for each in plan.tensors
+            ),
+        )
     display.line(
         f"launches: {len(plan.launches)}, programs: {plan.programs}, queues: {plan.queues}, "
         f"work: {display.scaled(sum(launch.flops for launch in plan.launches), 'FLOP')}, "

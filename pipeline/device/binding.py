@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from headrace.device.borrowing import worth_borrowing
-from headrace.device.device import Executable
+from headrace.device.device import Allocation, Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Launch
@@ -38,6 +38,7 @@ class Binding:
         # An output that is an input as well is never written, so it cannot be written elsewhere.
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
         self._arena_arguments: list[tuple[Any, int]] = []
+        self._image_arguments: list[tuple[Any, int, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []
         self._input_arguments: dict[Block, list[tuple[Any, int]]] = {}
@@ -54,6 +55,8 @@ class Binding:
                 offset = 0
                 if isinstance(item, Block) and item.role == "carried":
                     self._carried_arguments.append((kernel, 2 * index, item))
+                elif isinstance(item, Block) and item.image:
+                    self._image_arguments.append((kernel, 2 * index, plan.layout.image_numbers[item]))
                 elif isinstance(item, Block):
                     offset = plan.layout.offsets[item]
                     self._arena_arguments.append((kernel, 2 * index))
@@ -75,9 +78,11 @@ class Binding:
                 bare.append(bare_arguments(command))
         self._runs.append((bare, None))
 
-    def point_at(self, arena: Any, generation: int) -> None:
+    def point_at(self, arena: Any, images: Sequence[Allocation], generation: int) -> None:
         for kernel, index in self._arena_arguments:
             kernel.set_arg(index, arena)
+        for kernel, index, number in self._image_arguments:
+            kernel.set_arg(index, images[number].buffer)
         self.generation = generation
 
     def point_carried_at(self, buffers: Mapping[Block, Any]) -> None:

@@ -18,7 +18,7 @@ from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
 from headrace.device.traffic import Traffic
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Array, Source, Weight, weights_of, with_unpacking
+from headrace.kernels.launch import ALIGNMENT, Array, Image, Source, Weight, weights_of, with_unpacking
 from headrace.plan.budget import CELLS, footprint
 from headrace.plan.plan import Plan
 from headrace.plan.supply import cut, staging_cell
@@ -26,6 +26,11 @@ from headrace.plan.supply import cut, staging_cell
 BUILD_THREADS = min(16, copying.CORES)
 PAGE = 4096
 HUGE_PAGE = 2 << 20
+CHANNEL_TYPES = {
+    "float32": "FLOAT",
+    "float16": "HALF_FLOAT",
+    "int32": "SIGNED_INT32",
+}  # every device with images has these
 
 
 def host_memory(nbytes: int) -> Array:
@@ -39,7 +44,7 @@ def host_memory(nbytes: int) -> Array:
 class Allocation:
     """Device memory, freed with the last reference to it."""
 
-    buffer: Any
+    buffer: Any  # or an image
     nbytes: int
 
 
@@ -89,11 +94,14 @@ class Device:
             name = self.connection.info.name
             raise DeviceError(f"{what} would take {nbytes:,} bytes, but {name} allocates at most {limit:,} at once")
 
-    def allocate(self, nbytes: int, *, is_weight: bool = False) -> Allocation:
+    def allocate(self, nbytes: int, *, is_weight: bool = False, image: Image | None = None) -> Allocation:
         size = footprint(nbytes)
         flags = cl.mem_flags.READ_ONLY if is_weight else cl.mem_flags.READ_WRITE
         with reporting(f"allocating {size:,} bytes"):
-            if self.is_cpu and size >= HUGE_PAGE:
+            if image:
+                form = cl.ImageFormat(cl.channel_order.RGBA, getattr(cl.channel_type, CHANNEL_TYPES[image.dtype.name]))
+                buffer = cl.create_image(self.connection.context, flags, form, (image.width, image.height))
+            elif self.is_cpu and size >= HUGE_PAGE:
                 buffer = self.buffer_over(host_memory(size), flags)
             else:
                 buffer = cl.Buffer(self.connection.context, flags, size)
@@ -163,10 +171,13 @@ class Device:
         return build(self.connection.context, source, self._cache)
 
     def upload(self, weight: Weight) -> Allocation:
-        allocation = self.allocate(weight.nbytes, is_weight=True)
+        allocation = self.allocate(weight.nbytes, is_weight=True, image=weight.image)
         with reporting("uploading a weight"):
             values = np.asarray(weight.make())
-            if values.nbytes:
+            if weight.image:
+                region = (weight.image.width, weight.image.height)
+                cl.enqueue_copy(self._weights_queue, allocation.buffer, values, origin=(0, 0), region=region).wait()
+            elif values.nbytes:
                 queue, flags = self._weights_queue, cl.map_flags.WRITE_INVALIDATE_REGION
                 mapped, _ = cl.enqueue_map_buffer(queue, allocation.buffer, flags, 0, (values.nbytes,), np.uint8)
                 np.ndarray(values.shape, values.dtype, mapped)[...] = values

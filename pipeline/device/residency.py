@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from headrace.device.album import Album
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Hosted, Route
 from headrace.device.device import BUILD_THREADS, Allocation, Device, Executable
@@ -34,13 +35,14 @@ class Residency:
         self._returned = threading.Condition()
         self._idle: list[Allocation] = []
         self._lent = 0
+        self._albums: weakref.WeakKeyDictionary[Allocation, Album] = weakref.WeakKeyDictionary()  # by arena
         self._loose: weakref.WeakSet[Allocation] = weakref.WeakSet()
         self._resident: dict[Weight, Allocation] = {}
         self._hosted: dict[Weight, Hosted] = {}
         self._routes: weakref.WeakKeyDictionary[Executable, Route] = weakref.WeakKeyDictionary()
 
-    def admit(self, executable: Executable, liked: Callable[[Allocation], bool]) -> tuple[Allocation, Route]:
-        """An arena, to be given back, and the way to the weights. Waits while all arenas are in use."""
+    def admit(self, executable: Executable, liked: Callable[[Allocation], bool]) -> tuple[Allocation, Album, Route]:
+        """An arena, to be given back, its images, and the way to the weights. Waits while all arenas are in use."""
         with self._entering, reporting("making room on the device"):
             is_crowded = self._lent >= self._budget.arenas and not self._is_full
             if is_crowded or executable not in self._routes:
@@ -52,7 +54,8 @@ class Residency:
                 self._idle.sort(key=liked)
                 arena = self._idle.pop() if self._idle else self._device.allocate(self._budget.arena)
                 self._lent += 1
-            return arena, self._routes[executable]
+            album = self._albums.setdefault(arena, Album(self._device, self._budget.images))
+            return arena, album, self._routes[executable]
 
     def give_back(self, holder: list[Allocation]) -> None:
         """Takes the arena out of `holder`, so that no reference to it is left with the caller."""
@@ -77,13 +80,13 @@ class Residency:
         new = divide(self._limit, demand, replace(old, other=other), arenas)
         if new is None:
             least = smallest(demand, other)
-            tensors = least.other + footprint(least.arena)
+            tensors = least.other + footprint(least.arena) + least.images
             raise DeviceError(
                 f"memory_limit is {self._limit:,} bytes, but this batch needs at least {least.nbytes:,}: "
                 f"{tensors:,} for its tensors and {least.nbytes - tensors:,} for the weights of its largest layer"
             )
         self._demand = demand
-        self._is_full = new.arenas < arenas or (self._is_full and new.arena == old.arena)
+        self._is_full = new.arenas < arenas or (self._is_full and (new.arena, new.images) == (old.arena, old.images))
         if not new.extends(old):
             self._clear(keep=new)
         try:
@@ -142,7 +145,8 @@ class LimitedSlot(Slot):
             return self._bound_to is not None and self._bound_to() is arena
 
         tensors, self._tensors = self._tensors, None
-        self._arena, self._route = self._residency.admit(executable, is_familiar)
+        self._arena, self._album, self._route = self._residency.admit(executable, is_familiar)
+        self._follow_album()
         self._loans.append(self._arena)
         self._generation += not is_familiar(self._arena)
         self._bound_to = weakref.ref(self._arena)
@@ -167,5 +171,6 @@ class LimitedSlot(Slot):
 
     def _leave(self) -> None:
         self._arena = self._route = None
+        self._album = Album(self.device)
         if self._loans:
             self._residency.give_back(self._loans)

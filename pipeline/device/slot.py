@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.device.album import Album
 from headrace.device.binding import Binding
 from headrace.device.borrowing import Borrowed, borrow
 from headrace.device.carried import Resident, Store
@@ -60,6 +61,8 @@ class Slot:
         self._queues: list[Any] = []
         self._transfer: Transfer
         self._arena: Allocation | None = None
+        self._album = Album(device)
+        self._edition = self._album.edition
         self._generation = 0
         self._route: Route | None = None  # under a memory limit
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
@@ -98,12 +101,16 @@ class Slot:
                 self._arena = None  # freed first, so that both never count at once
                 fits = size < self.device.connection.target.max_allocation // 2
                 self._arena = self.device.allocate(size if fits else layout.nbytes)
+            try:
+                images = self._album.provide(layout.images) if layout.images else []
+            finally:
+                self._follow_album()
             if self._profile:
                 self.device.clock_offset()
             if executable not in self._bindings:
                 kind = partial(Passenger, self.device) if self._route or executable.route else Binding
                 self._bindings[executable] = kind(executable, self._queues, self._profile)
-            self._bindings[executable].point_at(self._arena.buffer, self._generation)
+            self._bindings[executable].point_at(self._arena.buffer, images, self._generation)
 
     def carry(self, executable: Executable, tensors: Mapping[Block, Resident]) -> None:
         """After `bind`: where a stage finds what earlier ones left on the device, and leaves what later ones need."""
@@ -203,7 +210,7 @@ class Slot:
         except cl.Error as error:
             self.device.lose(str(error))
         # Some drivers allocate at first use, so an arena that is too large would fail every later batch.
-        self._arena = None
+        self._arena, self._album = None, Album(self.device)
         self._generation += 1
         self._forget()
 
@@ -211,8 +218,13 @@ class Slot:
         self.store.clear()
         self._bindings.clear()
         self._queues.clear()
-        self._arena = None
+        self._arena, self._album = None, Album(self.device)
         vars(self).pop("_transfer", None)
+
+    def _follow_album(self) -> None:
+        """Once an image is freed, every binding must be pointed anew."""
+        self._generation += self._edition is not self._album.edition
+        self._edition = self._album.edition
 
     def _borrow(self, plan: Plan, binding: Binding, feed: Feed) -> Feed:
         """Points the kernels at the arrays that they can read in place, and gives the rest."""

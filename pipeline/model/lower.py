@@ -11,13 +11,14 @@ from ..kernels.builder import Job, Shared
 from ..kernels.chain import join_chains
 from ..kernels.contraction.cores import choose_kernel
 from ..kernels.language.tensor import Copy, Input, Tensor
-from ..kernels.launch import Block, Launch, Lowered, Port
+from ..kernels.launch import Block, Image, Launch, Lowered, Port
 from ..kernels.map import generate_map
 from ..kernels.precision import mark_exact, stored_type
 from ..kernels.target import Settings
 from ..kernels.window import choose_window
 from .attention import fuse_attention
 from .fuse import fuse
+from .images import generate_with_images
 from .narrow import drop_unread_rows
 from .rewrite import rewrite
 from .staging import is_worth_sharing, set_aside
@@ -39,11 +40,11 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
         blocks[root] = Block(root.label, "scratch", nbytes) if name is None else Block(name, "output", nbytes)
 
     shared = Shared(settings, blocks)
-    launches: list[Launch] = []
-    for group in groups:
-        if group.root.size != 0:
-            job = Job(group, shared)
-            launches += group.anchors[0].generate(job) if group.anchors else generate_map(job)
+    groups = [group for group in groups if group.root.size != 0]
+    if settings.images:
+        launches = generate_with_images(groups, shared, _generate)
+    else:
+        launches = [launch for group in groups for launch in _generate(Job(group, shared))]
 
     unpacked = {block for x, block in blocks.items() if x.from_packed and block.role == "scratch"}
     unpacked = {block for block in unpacked if is_worth_sharing(block, settings)}
@@ -58,12 +59,17 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     )
 
 
+def _generate(job: Job) -> list[Launch]:
+    return job.group.anchors[0].generate(job) if job.group.anchors else generate_map(job)
+
+
 def evaluate(lowered: Lowered, value_of: Callable[[int], int]) -> Lowered:
     size = cache(value_of)
 
     @cache
     def block(old: Block) -> Block:
-        return Block(old.name, old.role, size(old.nbytes))
+        image = old.image and Image(size(old.image.width), size(old.image.height), old.image.dtype)
+        return Block(old.name, old.role, size(old.nbytes), image)
 
     def port(old: Port) -> Port:
         return Port(block(old.block), tuple(map(size, old.shape)), old.dtype)

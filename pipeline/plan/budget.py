@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from headrace.kernels.launch import ALIGNMENT, Weight, weights_of
+from headrace.kernels.launch import ALIGNMENT, Image, Weight, weights_of
 from headrace.plan.memory import aligned
 from headrace.plan.plan import Plan
 from headrace.plan.supply import shared_cell, size_of, staging_cell
@@ -18,8 +18,8 @@ def footprint(nbytes: int) -> int:
     return aligned(nbytes) + ALIGNMENT
 
 
-def _footprints(weights: Iterable[Weight]) -> int:
-    return sum(footprint(weight.nbytes) for weight in weights)
+def footprints(items: Iterable[Weight | Image]) -> int:
+    return sum(footprint(item.nbytes) for item in items)
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,20 @@ class Demand:
     staging_cell: int
     layers: tuple[frozenset[Weight], ...]  # the weights of each launch
     weights: tuple[Weight, ...]  # in the order of their first use
+    images: int = 0  # the bytes of those that go with an arena
+
+    @property
+    def fixed(self) -> frozenset[Weight]:
+        """The weights that cannot be streamed."""
+        return frozenset(weight for weight in self.weights if weight.image)
 
     @classmethod
     def of(cls, plan: Plan) -> "Demand":
         launches = plan.lowered.launches
         layers = tuple(frozenset(weights_of([launch])) for launch in launches)
-        return cls(plan.layout.nbytes, staging_cell(plan), layers, tuple(weights_of(launches)))
+        return cls(
+            plan.layout.nbytes, staging_cell(plan), layers, tuple(weights_of(launches)), footprints(plan.layout.images)
+        )
 
     def largest_upload(self, resident: frozenset[Weight]) -> int:
         return max((size_of(layer - resident) for layer in self.layers), default=0)
@@ -50,11 +58,12 @@ class Budget:
     staging_cell: int = 0
     upload_cell: int = 0
     resident: frozenset[Weight] = frozenset()
+    images: int = 0  # for each arena
 
     @property
     def nbytes(self) -> int:
         rings = sum(self.cells * footprint(cell) for cell in (self.staging_cell, self.upload_cell) if cell)
-        return self.other + self.arenas * footprint(self.arena) + rings + _footprints(self.resident)
+        return self.other + self.arenas * (footprint(self.arena) + self.images) + rings + footprints(self.resident)
 
     def extends(self, other: "Budget") -> bool:
         """Whether all that `other` allocates can stay as it is."""
@@ -63,6 +72,7 @@ class Budget:
 
     def serves(self, demand: Demand) -> bool:
         fits = demand.arena <= self.arena and demand.staging_cell <= self.staging_cell
+        fits = fits and demand.images <= self.images and demand.fixed <= self.resident
         return fits and demand.largest_upload(self.resident) <= self.upload_cell
 
 
@@ -74,8 +84,9 @@ def divide(limit: int, demand: Demand, present: Budget, arenas: int) -> Budget |
     topped_up = _filled(replace(present, arenas=arenas), limit, demand.weights)
     if topped_up.nbytes <= limit and topped_up.serves(demand):
         return topped_up
-    own = Budget(present.other, demand.arena, staging_cell=demand.staging_cell)
+    own = Budget(present.other, demand.arena, staging_cell=demand.staging_cell, images=demand.images)
     both = replace(own, arena=max(own.arena, present.arena), staging_cell=max(own.staging_cell, present.staging_cell))
+    both = replace(both, images=max(own.images, present.images))
     kept = [replace(both, upload_cell=present.upload_cell), both]
     bases = [replace(base, arenas=count) for count in range(arenas, 0, -1) for base in kept]
     for base in [*bases, own, replace(both, cells=1), replace(own, cells=1)]:
@@ -90,15 +101,16 @@ def divide(limit: int, demand: Demand, present: Budget, arenas: int) -> Budget |
 
 def smallest(demand: Demand, other: int) -> Budget:
     """The budget that takes the least memory."""
-    base = Budget(other, demand.arena, cells=1, staging_cell=demand.staging_cell)
+    base = Budget(other, demand.arena, cells=1, staging_cell=demand.staging_cell, images=demand.images)
     return min(_least(base, demand), key=lambda budget: budget.nbytes)
 
 
 def _least(base: Budget, demand: Demand) -> Iterator[Budget]:
     """For ever larger upload cells, `base` with just the layers resident that are too large for one."""
-    sizes = [size_of(layer) for layer in demand.layers]
+    fixed = demand.fixed
+    sizes = [size_of(layer - fixed) for layer in demand.layers]
     for cell in sorted({0, *sizes}):
-        stay = frozenset().union(*(layer for layer, size in zip(demand.layers, sizes, strict=True) if size > cell))
+        stay = fixed.union(*(layer for layer, size in zip(demand.layers, sizes, strict=True) if size > cell))
         yield replace(base, upload_cell=max(cell, base.upload_cell), resident=stay)
 
 

@@ -3,14 +3,15 @@
 The inputs, the status words and the outputs lie together, in that order, so that one upload fills
 the inputs and clears the status, and one download fetches the status and the outputs. Scratch blocks go
 wherever nothing else is alive, which includes over inputs that are spent and outputs not yet written.
+Blocks that are images lie outside the arena, and share images by the same rule.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Block, Lowered
+from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Block, Image, Lowered
 from headrace.plan.queues import Step
 
 
@@ -23,6 +24,8 @@ class Layout:
     status: int  # the inputs end here
     outputs_end: int
     nbytes: int
+    images: tuple[Image, ...] = ()
+    image_numbers: dict[Block, int] = field(default_factory=dict)  # which of `images` each such block uses
 
     @property
     def input_bytes(self) -> int:
@@ -38,6 +41,42 @@ def aligned(nbytes: int) -> int:
 
 
 def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layout:
+    layout = _arena(lowered, steps, keep_inputs)
+    if any(block.image for launch in lowered.launches for block in launch.writes):
+        images, numbers = _share_images(steps)
+        return replace(layout, images=images, image_numbers=numbers)
+    return layout
+
+
+def _share_images(steps: Sequence[Step]) -> tuple[tuple[Image, ...], dict[Block, int]]:
+    """Largest first, each block takes the free image that must grow least, unless one of its own would be smaller."""
+    first, last = _lifetimes(steps, [], [])
+
+    def precedes(one: Block, other: Block) -> bool:
+        return all(done <= known for done, known in zip(last[one], steps[first[other]].before, strict=True))
+
+    images: list[Image] = []
+    tenants: list[list[Block]] = []
+    own = {block: block.image for block in first if block.image}
+    for block in sorted(own, key=lambda block: -block.nbytes):
+        wanted = own[block]
+        grown = {
+            number: Image(max(image.width, wanted.width), max(image.height, wanted.height), image.dtype)
+            for number, image in enumerate(images)
+            if image.dtype == wanted.dtype and all(precedes(block, t) or precedes(t, block) for t in tenants[number])
+        }
+        costs = ((image.nbytes - images[number].nbytes, number) for number, image in grown.items())
+        cost, number = min(costs, default=(wanted.nbytes, 0))
+        if cost < wanted.nbytes:
+            images[number] = grown[number]
+            tenants[number].append(block)
+        else:
+            images.append(wanted)
+            tenants.append([block])
+    return tuple(images), {block: number for number, blocks in enumerate(tenants) for block in blocks}
+
+
+def _arena(lowered: Lowered, steps: Sequence[Step], keep_inputs: bool) -> Layout:
     """The status words cut the arena in two, so large inputs are also tried higher up, with room
     for the largest block below the cut."""
     layout = _place(lowered, steps, keep_inputs, start=0)
@@ -61,7 +100,8 @@ def _place(lowered: Lowered, steps: Sequence[Step], keep_inputs: bool, start: in
 
     kept = inputs if keep_inputs else []
     first, last = _lifetimes(steps, uploaded=[*inputs, status], downloaded=[*kept, status, *outputs])
-    blocks = [*offsets, *sorted((block for block in first if block not in offsets), key=lambda block: -block.nbytes)]
+    scratch = (block for block in first if block not in offsets and not block.image)
+    blocks = [*offsets, *sorted(scratch, key=lambda block: -block.nbytes)]
     born = np.array([steps[first[block]].before for block in blocks], np.int32).T.copy()
     dead = np.array([last[block] for block in blocks], np.int32).T.copy()
     starts = np.zeros(len(blocks), np.int64)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.kernels.launch import Lowered, weights_of
+from headrace.kernels.launch import Block, Image, Lowered, Weight, weights_of, with_unpacking
 from headrace.kernels.target import Target
 from headrace.plan.memory import Layout, place
 from headrace.plan.queues import Step, schedule, traffic
@@ -26,6 +26,17 @@ class LaunchInfo:
 
 
 @dataclass(frozen=True)
+class StoredInfo:
+    """A tensor on the device. One that is both a buffer and an image is listed twice."""
+
+    name: str  # for a weight, that of its first reader
+    role: str  # "input", "output", "activation" or "weight"
+    bytes: int
+    image: Image | None  # None for a buffer
+    launches: tuple[int, ...]  # the positions of those that read it
+
+
+@dataclass(frozen=True)
 class PlanInfo:
     """What one batch does on the device."""
 
@@ -35,6 +46,7 @@ class PlanInfo:
     programs: int
     activation_bytes: int
     weight_bytes: int
+    tensors: tuple[StoredInfo, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +81,22 @@ class Plan:
             outputs={name: port.shape for name, port in self.lowered.outputs.items()},
             queues=self.queues,
             programs=len({launch.source for launch in launches}),
-            activation_bytes=self.layout.nbytes,
+            activation_bytes=self.layout.nbytes + sum(image.nbytes for image in self.layout.images),
             weight_bytes=sum(weight.nbytes for weight in weights),
+            tensors=self._tensors(),
         )
+
+    def _tensors(self) -> tuple[StoredInfo, ...]:
+        found: dict[Block | Weight, tuple[str, str, list[int]]] = {}
+        for position, whole in enumerate(step.launch for step in self.steps if step.launch):
+            for launch in with_unpacking([whole]):
+                for item in launch.memory:
+                    name, role = (item.name, item.role) if isinstance(item, Block) else (whole.label, "weight")
+                    if role != "status" and (launch is whole or role == "weight"):
+                        role = "activation" if role in ("scratch", "carried") else role
+                        readers = found.setdefault(item, (name, role, []))[2]
+                        readers += [position] * (item not in launch.writes)
+        return tuple(StoredInfo(name, role, x.nbytes, x.image, tuple(at)) for x, (name, role, at) in found.items())
 
 
 def make_plan(lowered: Lowered, target: Target, queues: int | None = None, *, keep_inputs: bool = False) -> Plan:
