@@ -264,12 +264,12 @@ def test_narrower_vectors_give_the_same_results(width, monkeypatch):
         return Settings(replace(target, vector_width=width, spare_adders=False), *rest, **options)
 
     monkeypatch.setattr("headrace.runner.Settings", narrowed)
-    x, stem, window, mix = normal(2, 3, 30, 50), normal(24, 3, 3, 3), normal(24, 1, 3, 3), normal(48, 24, 3, 3)
+    x, stem, window, mix = normal(2, 3, 40, 70), normal(24, 3, 3, 3), normal(24, 1, 3, 3), normal(48, 24, 3, 3)
 
     def build(g, x):
-        y = g.conv(g.conv(x, stem, padding=1), window, groups=24, stride=2)
+        y = g.conv(g.conv(x, stem, stride=2), window, groups=24, stride=2)
         return g.conv(y, mix, padding=1)
 
     y, variants = run(build, x, device="cpu", algorithm="winograd")
     assert all(name in variants for name in ("transpose", "chain", "winograd", f"6x{2 * width}"))
-    assert error(y, convolved(convolved(convolved(x, stem, padding=1), window, 2, groups=24), mix, padding=1)) < 5e-6
+    assert error(y, convolved(convolved(convolved(x, stem, 2), window, 2, groups=24), mix, padding=1)) < 5e-6
