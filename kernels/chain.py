@@ -21,7 +21,7 @@ from .launch import Array, Launch
 from .target import Settings
 from .window import Window, choose_strip
 
-MIN_LENGTH = 24  # shorter lines make small tensors, and use each weight too little
+MIN_LENGTH = 14  # shorter lines make small tensors, and use each weight too little
 MAX_DEPTH = 160  # deeper products are bound by arithmetic, which the vector core does faster
 CACHE_BYTES = 512 << 10  # for the ring and the weights
 BAND_LINES = 64  # each band repeats a few lines of the one before, so they are long
@@ -81,7 +81,8 @@ def _starts_chain(product: Tensor, window: Window, width: int) -> bool:
     if varies(*geometry.before) or min(geometry.before) < 0 or window.shape[2] < MIN_LENGTH // 2:
         return False
     lines, length = _ring(window)
-    return window.operands[0].shape[2] >= MIN_LENGTH and 4 * lines * length * product.n <= CACHE_BYTES
+    shortest = MIN_LENGTH * (2 if product.layout.paired else 1)  # a chain does not pair
+    return window.operands[0].shape[2] >= shortest and 4 * lines * length * product.n <= CACHE_BYTES
 
 
 def _ring(window: Window) -> tuple[int, int]:
