@@ -63,6 +63,7 @@ def _saturate(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 
 
 @operator("QuantizeLinear")
+@operator("QuantizeLinear", domain="com.microsoft")
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -85,6 +86,7 @@ def quantize_linear(
 
 
 @operator("DequantizeLinear")
+@operator("DequantizeLinear", domain="com.microsoft")
 def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Tensor:
@@ -123,6 +125,11 @@ def _centred(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     return Dequantized(x, full(zero.shape, 1, FLOAT), zero, blocks, 8, dtype, is_integer=True)
 
 
+def _largest_sum(weights: Array, summed: Shape) -> float:
+    """With any bytes less a zero point, which span 255 at most, and so gain most from weights of one sign."""
+    return 255 * float((np.abs(weights).sum(summed, np.float64) + np.abs(weights.sum(summed, np.float64))).max()) / 2
+
+
 def _sums(
     multiply: Callable[[Tensor, Tensor], Tensor],
     a: tuple[Tensor, Tensor | None],
@@ -136,7 +143,7 @@ def _sums(
     if is_float(a[0].dtype) or is_float(b[0].dtype):
         return multiply(_centred(*a, FLOAT), _centred(*b, FLOAT))
     weights = _centred(*b, FLOAT)
-    if isinstance(weights, Dequantized) and np.abs(weights.array()).sum(summed).max() * 255 < EXACT_IN_FLOAT:
+    if isinstance(weights, Dequantized) and _largest_sum(weights.array(), summed) < EXACT_IN_FLOAT:
         return multiply(_centred(*a, INT32).astype(FLOAT), weights).astype(INT32)
     return multiply(_centred(*a, INT32), _centred(*b, INT32))
 

@@ -1,6 +1,7 @@
 """A model on one device, and the plans made for it so far. An engine shares this with its clones."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -55,6 +56,7 @@ class Runner:
         threads = threads if target.kind == "cpu" else min(threads, max(1, copying.CORES * 3 // 4))
         self.device = Device(connection, cache, threads, is_limited=limit is not None)
         self._residency = None if limit is None else Residency(self.device, limit)
+        weakref.finalize(self, self.device.conveyor.release).atexit = False  # the device outlives it, for statistics
         self.pool = OutputPool(self.device)
         self._options = options
         half = options.precision == "fp16"

@@ -101,6 +101,23 @@ def test_batches_in_flight_share_a_pass(slow_passes):
     assert 0 < together < 18 * alone
 
 
+@pytest.mark.parametrize("limit", [None, 2_000_000])
+def test_closing_frees_the_rings(limit):
+    with headrace.BlockingEngine.open(MODEL.graph, weights="int8", dequantize="staged", memory_limit=limit) as engine:
+        check_stream(engine, [20] * 3, "int8")
+    assert engine.statistics().device_bytes == 0
+
+
+def test_an_overflow_is_run_again_within_the_limit(peak):
+    g, (first, second, *_) = headrace.Graph(), MODEL.weights
+    g.output("y", g.matmul(g.matmul(g.input("x", ("rows", 256)), first), second))
+    with headrace.BlockingEngine.open(g, precision="fp16", memory_limit=700_000) as engine:
+        for batch in (MODEL.batch(60), MODEL.batch(60) * 1e6, MODEL.batch(60)):
+            assert error(engine.run(batch)["y"], batch.astype(float) @ first @ second) < TOLERANCES["fp16"]
+        assert engine.statistics().overflows == 1
+    assert peak() <= 700_000
+
+
 def test_nothing_is_streamed_if_it_all_fits():
     with headrace.BlockingEngine.open(MODEL.graph, memory_limit=8 * MODEL.nbytes) as engine:
         check_stream(engine, [5, 50, 5, 50])

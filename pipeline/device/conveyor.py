@@ -153,6 +153,10 @@ class Conveyor:
             self._uploads.resize(device, upload_cell, cells)
             self._staging.resize(device, staging_cell, cells)
 
+    def release(self) -> None:
+        """Frees the rings, once no batch is left to use them."""
+        self._uploads, self._staging, self._queues, self._last = _Ring(), _Ring(), [], (None, 0, [])
+
     def make_room(self, device: Device, staging_cell: int, cells: int) -> None:
         """Grows the staging ring if its cells are smaller."""
         with self._leading:

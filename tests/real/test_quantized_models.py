@@ -46,6 +46,20 @@ def test_minilm_as_published_quantised(sentences):
     assert nbytes <= 0.3 * by_headrace(plain, batch)[1]
 
 
+@pytest.mark.online
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_minilm_as_onnx_runtime_writes_it_in_four_bits(sentences, tmp_path, symmetric):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    plain, batch, _ = sentences
+    quantizer, path = MatMulNBitsQuantizer(plain, block_size=32, is_symmetric=symmetric), tmp_path / "q4.onnx"
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path))
+    states, nbytes = by_headrace(path, batch)
+    assert catalog.relative_error(states, by_onnx_runtime(path, batch)) <= 1e-4
+    assert nbytes <= 1.02 * path.stat().st_size
+
+
 @pytest.mark.parametrize(("form", "per_channel"), [("QDQ", True), ("QDQ", False), ("QOperator", True)])
 def test_resnet_as_onnx_runtime_quantises_it(store, tmp_path, form, per_channel):
     from onnxruntime import quantization
