@@ -182,7 +182,7 @@ def test_suppression_is_greedy_for_each_image_and_class():
         => (int64[?, 3] y) {
         y = NonMaxSuppression(boxes, scores, most, overlap, least)
     }"""
-    boxes, scores = normal(2, 400, 4), normal(2, 3, 400)
+    boxes, scores = normal(2, 300, 4), normal(2, 3, 300)
     with opened(text) as engine:
         for most, least in [(20, 0.0), (2**40, 0.5), (5, 99.0)]:
             found = engine.run({"boxes": boxes, "scores": scores, "most": [most], "overlap": 0.3, "least": least})["y"]

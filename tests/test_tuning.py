@@ -1,7 +1,9 @@
 """Tuning keeps only what is right and clearly faster, and remembers it."""
 
+import threading
 from collections import Counter
 
+import anyio
 import numpy as np
 import pytest
 from test_gpu_kernels import gpu, has_tensor_cores  # noqa: F401
@@ -155,3 +157,24 @@ def test_the_command_measures_once_and_shows_its_progress(tmp_path):
     assert "Timing alternative 2 of 2" in first.output
     assert "tuned already" in second.output
     assert "Timing" not in second.output
+
+
+@pytest.mark.anyio
+async def test_cancelling_the_call_stops_the_measuring_and_stores_nothing(monkeypatch, tmp_path):
+    began = threading.Event()
+
+    def endless(bench, effort, tolerance):
+        plan = bench.load(Choices({}))
+        while True:
+            bench.run(plan)
+            began.set()
+
+    monkeypatch.setattr(tuner, "search", endless)
+    async with (
+        headrace.Engine.open(small()[0], core="portable", tuning="fast", cache_dir=tmp_path) as engine,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(engine.run, normal(9, 48))
+        await anyio.to_thread.run_sync(began.wait)
+        group.cancel_scope.cancel()
+    assert not (tmp_path / "tuning").exists()

@@ -35,6 +35,7 @@ def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
         binary = program.get_info(cl.program_info.BINARIES)[0]
         if source.hopper:
             binary = for_hopper(binary, source.hopper)
+        if source.hopper or device.type & cl.device_type.CPU:  # a CPU's compiler keeps megabytes with each program
             program = _from_binary(context, binary)
     write_checked(path, binary)
     return program, True
