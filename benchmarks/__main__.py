@@ -165,12 +165,12 @@ def trace(
     context: typer.Context,
     device: Device,
     out: Path,
-    models: Models = "minilm,mobilenet_v2",
+    models: Models = "vit_b_16",
     precision: Precision = None,
     size: Size = None,
     option: Options = None,
 ) -> None:
-    """Save traces of these models and of a four-branch graph in the folder OUT, and say what overlaps in them."""
+    """Save traces of these models, an image filter and a four-branch graph in the folder OUT, and say what overlaps."""
     out.mkdir(parents=True, exist_ok=True)
     where, names = setup(context, device, option), choose(models, catalog.FAMILIES)
     finish(profiling.measure_traces(where, names, *usual(device, precision, size), out.resolve()), None)

@@ -110,7 +110,7 @@ def measure_kernels(setup: Setup, models: Sequence[str], precision: str, size: i
 
 
 def measure_traces(setup: Setup, models: Sequence[str], precision: str, size: int, folder: Path) -> Iterator[Measure]:
-    sizes = dict.fromkeys(models, size) | {"branches": 1}
+    sizes = dict.fromkeys([*models, "image_filter"], size) | {"branches": 1}
     with setup.preparing(sizes) as prepared:
         jobs = {
             model: profile_job(setup, model, prepared[model], precision, rows, trace_file=folder / f"{model}.json")

@@ -96,7 +96,8 @@ class Results:
         if not self._pending:
             raise StopIteration
         call, wait = self._pending[0]
-        if not call.done:
+        if not call.done and not self._scheduler.collect(call):
+            self._scheduler.hand_over(call)
             wait()
         self._pending.popleft()
         return call.result()
@@ -116,7 +117,7 @@ class Results:
             call = self._make_call(batch)
             (call.on_read, wait_until_read), (call.on_done, wait) = _signal(), _signal()
             self._pending.append((call, wait))
-            self._scheduler.submit(call)
+            self._scheduler.submit(call, comes_back=True)
             wait_until_read()
         except StopIteration:
             pass

@@ -70,10 +70,17 @@ class Lane:
                     raise
                 return 0
 
+    def can_finish_here(self) -> bool:
+        """Whether the guest has started, and taking its outputs will be quick."""
+        started = self._started
+        if started is None or self._failure is not None:
+            return False
+        return self.slot.lends_outputs() or started.plan.layout.port_bytes < SMALL_BYTES
+
     def finish_here(self, call: Call, *, wait: bool) -> bool | None:
         """True if the guest now has its outputs, False if it needs the lane's thread, None if it still runs."""
         with self.lock:
-            if self.guest is not call or self._started is None:
+            if self.guest is not call or self._started is None or self._result or self._failure:
                 return False
             try:
                 if not (wait or self.slot.is_done()):

@@ -72,9 +72,12 @@ class Scheduler:
         self._check_open()
         return runners
 
-    def submit(self, call: Call, *, may_stay: bool = False) -> float:
+    def submit(self, call: Call, *, may_stay: bool = False, comes_back: bool = False) -> float:
         """Starts or queues a call. If this returns a time, the caller is to try `collect` for that many seconds,
-        and `hand_over` the call unless that succeeds."""
+        and `hand_over` the call unless that succeeds.
+
+        A caller that `comes_back` does the same when it wants the result. Until then no thread need watch the call.
+        """
         self._check_open()  # before the lock, which a fork may have left held
         kind, rows = kind_of(call.arrays, self._row_inputs) if self._row_inputs else (None, 0)
         with self._lock:
@@ -93,12 +96,14 @@ class Scheduler:
                 group.add(call, rows)
                 call = group
             if not self._idle:
+                if not self._waiting:
+                    self._hand_over_guests()  # their callers may be waiting for this very call
                 self._waiting[call] = None
                 self._queued += 1
                 return 0
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
         stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay)
-        if not stay:
+        if not stay and not (comes_back and lane.can_finish_here()):
             lane.inbox.put(call)
         return stay
 
@@ -114,6 +119,7 @@ class Scheduler:
                 self._claim(lane, call).inbox.put(call)
             else:
                 lane.reserved.append(call)
+                self._hand_over_guests()
 
     def collect(self, call: Call, *, wait: bool = False) -> bool | None:
         """True if the call has its outputs, False if it must be handed over, None if it still runs."""
@@ -132,6 +138,11 @@ class Scheduler:
     def hand_over(self, call: Call) -> None:
         if (lane := call.lane) is not None and lane.guest is call:
             lane.inbox.put(call)
+
+    def _hand_over_guests(self) -> None:
+        for lane in self._lanes:
+            if guest := lane.guest:
+                lane.inbox.put(guest)
 
     def cancel(self, call: Call) -> None:
         """The caller has left. A slot that has the call stays in use until the device is done with it."""
@@ -187,10 +198,9 @@ class Scheduler:
             for call in refused:
                 call.error = ClosedError("the engine was closed while this call waited")
                 self._count(call)
+            self._hand_over_guests()
             for lane in self._lanes:
                 lane.reserved.clear()
-                if guest := lane.guest:
-                    lane.inbox.put(guest)
                 lane.inbox.put(None)
             # Device memory goes with the last lane's thread.
             self._lanes, self._idle, self._runners = [], [], []

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from contextlib import suppress
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from headrace.calls import Call, Outputs
 from headrace.errors import ClosedError, Error
@@ -45,7 +46,11 @@ class Results:
                 except anyio.EndOfStream:
                     raise StopAsyncIteration from None
             call, done = self._oldest
-            await done.wait()
+            await checkpoint()
+            # A device that keeps up has finished it by now, and no thread is woken.
+            if not done.is_set() and not self._scheduler.collect(call):
+                self._scheduler.hand_over(call)
+                await done.wait()
             self._oldest = None
         self._room.release()
         return call.result()
@@ -77,7 +82,7 @@ class Results:
         try:
             call = Call(await self._arrays(batch))
             call.on_done = self._wakeups.setter(done)
-            self._scheduler.submit(call)
+            self._scheduler.submit(call, comes_back=True)
         except ClosedError:
             raise
         except Error as error:

@@ -5,7 +5,7 @@ import itertools
 import anyio
 import numpy as np
 import pytest
-from engines import assert_right, doubler, encoder, tokens, until
+from engines import assert_right, doubler, encoder, tokens, until, use_staging_memory
 
 import headrace
 from headrace import BlockingEngine, Engine
@@ -105,3 +105,28 @@ def test_a_bad_batch_fails_in_its_turn_and_the_stream_goes_on_when_blocking():
         assert list(results) == []
     with pytest.raises(headrace.ClosedError):
         next(results)
+
+
+async def test_a_call_inside_a_stream_gets_a_slot_from_its_unread_batches(monkeypatch):
+    use_staging_memory(monkeypatch)
+    batches = [tokens(seed) for seed in range(12)]
+    async with Engine.open(encoder(), in_flight=2) as engine:
+        await engine.warm_up(batches[0])
+        unread = iter(batches)
+        with anyio.fail_after(60):
+            async with engine.stream(batches) as results:
+                async for outputs in results:
+                    assert_right(outputs, next(unread))
+                    await anyio.sleep(0.01)  # the stream fills every slot meanwhile
+                    assert_right(await engine.run(batches[0]), batches[0])
+
+
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_a_device_with_its_own_memory_streams_small_and_large_batches(monkeypatch, rows):
+    use_staging_memory(monkeypatch)
+    g = headrace.Graph()
+    g.output("y", g.op("Neg", g.input("x", ("rows", 300))))
+    batches = [np.full((rows, 300), number, np.float32) for number in range(20)]
+    with BlockingEngine.open(g, in_flight=5) as engine, engine.stream(batches) as results:
+        for batch, outputs in zip(batches, results, strict=True):
+            np.testing.assert_array_equal(outputs["y"], -batch)

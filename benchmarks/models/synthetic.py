@@ -53,16 +53,25 @@ IMAGES = {"pixel_values": (np.float32, ("batch", 3, 224, 224))}
 
 
 def branches() -> onnx.ModelProto:
-    """Four independent chains of sixteen convolutions, none large enough to fill a GPU at batch 1."""
+    """Four independent chains of twelve convolutions. At batch 1 each outlasts a launch, and none fills a GPU."""
     graph = Builder()
-    stem = graph.conv("pixel_values", 3, 256, 16, strides=[16, 16])
+    stem = graph.conv("pixel_values", 3, 128, 16, strides=[16, 16])
     ends = []
     for _ in range(4):
         x = stem
-        for _ in range(16):
-            x = graph.conv(x, 256, 256, 3, pads=[1, 1, 1, 1])
+        for _ in range(12):
+            x = graph.conv(x, 128, 128, 11, pads=[5, 5, 5, 5])
         ends.append(x)
     graph.op("GlobalAveragePool", graph.op("Concat", *ends, axis=1))
+    return graph.model(IMAGES)
+
+
+def image_filter() -> onnx.ModelProto:
+    """Returns an image for each image, so that its downloads are as long as its uploads."""
+    graph = Builder()
+    x = graph.conv("pixel_values", 3, 64, 3, pads=[1, 1, 1, 1])
+    for outputs in (64, 64, 64, 3):
+        x = graph.conv(x, 64, outputs, 3, pads=[1, 1, 1, 1])
     return graph.model(IMAGES)
 
 
@@ -88,4 +97,8 @@ def attention() -> onnx.ModelProto:
     return graph.model(dict.fromkeys("qkv", (np.float32, ("batch", 4, "length", 64))))
 
 
-SYNTHETIC: dict[str, Callable[[], onnx.ModelProto]] = {"branches": branches, "one_operator": one_operator}
+SYNTHETIC: dict[str, Callable[[], onnx.ModelProto]] = {
+    "branches": branches,
+    "image_filter": image_filter,
+    "one_operator": one_operator,
+}

@@ -5,6 +5,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from headrace.device.binding import Binding
 from headrace.device.borrowing import Borrowed, borrow
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Route
-from headrace.device.copying import Copy, copy_all
+from headrace.device.copying import SHARE_BYTES, Copy, copy_all
 from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.passenger import Passenger
@@ -155,21 +156,27 @@ class Slot:
             events[0] = self._transfer.upload(arena)
             if binding.upload_awaited:
                 self._queues[0].flush()
-            takes_turns = not self.device.connection.unified
-            if takes_turns and not isinstance(binding, Passenger):  # batches that share a pass must run together
-                self.device.traffic.hold_back(self._queues[0])
-            binding.replay(events, yields=takes_turns and self.device.traffic.has_company())
-            waits = [events[index] for index in plan.steps[-1].waits]
-            self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
+            traffic, is_discrete = self.device.traffic, not self.device.connection.unified
+            crowded = is_discrete and traffic.has_company()
+            # Batches that share a pass over the weights must run together.
+            defers = crowded and layout.input_bytes >= 2 * SHARE_BYTES and not isinstance(binding, Passenger)
+            with traffic.deferred(self._queues[0]) if defers else nullcontext():
+                binding.replay(events, yields=crowded and not defers)
+                waits = [events[index] for index in plan.steps[-1].waits]
+                self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
             self._queues[0].flush()
-            if takes_turns:
-                self.device.traffic.enter(self, self._download)
+            if is_discrete:
+                traffic.enter(self, self._download)
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"starting a batch failed: {error}") from error
         finally:
             if isinstance(binding, Passenger):
                 self.device.conveyor.forget(binding)
+
+    def lends_outputs(self) -> bool:
+        """Whether `finish` has no large output to copy."""
+        return self._loan is not None
 
     def is_done(self) -> bool:
         """Whether `finish` would not have to wait."""

@@ -1,14 +1,15 @@
 """How the batches in flight on one GPU keep out of each other's way."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from headrace.device.driver import cl
 
 # Left alone, a GPU shares itself among all its batches, so they end together and it idles while the next
-# ones are staged. Two at a time still fill each other's gaps.
-COMPUTING_AT_ONCE = 2
+# ones are staged. A few at a time still fill each other's gaps.
+COMPUTING_AT_ONCE = 3
 LOOK_SECONDS = 1e-4  # between two looks at the device, by whichever of its waiting threads
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
@@ -33,10 +34,19 @@ class Traffic:
     def has_company(self) -> bool:
         return len(self._present) > 1
 
-    def hold_back(self, queue: Any) -> None:
-        """Makes what is enqueued next wait for its turn."""
-        if len(self._ends) >= COMPUTING_AT_ONCE and len(ends := list(self._ends.values())) >= COMPUTING_AT_ONCE:
-            cl.enqueue_barrier(queue, wait_for=[ends[-COMPUTING_AT_ONCE]])
+    @contextmanager
+    def deferred(self, queue: Any) -> Iterator[None]:
+        """What is enqueued inside waits for the block's end, and for its turn.
+
+        Behind an unfinished user event NVIDIA's driver only notes each launch, in half the time, and a thread of
+        its own submits them later. That leaves the GIL to the threads that stage the next batches.
+        """
+        gate, ends = cl.UserEvent(queue.context), list(self._ends.values())
+        try:
+            cl.enqueue_barrier(queue, wait_for=[gate, *ends[-COMPUTING_AT_ONCE : 1 - COMPUTING_AT_ONCE]])
+            yield
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
 
     def enter(self, slot: Hashable, end: Any) -> None:
         """The event's queue must have been flushed."""
