@@ -56,15 +56,14 @@ def test_a_cache_update_past_its_end_is_refused():
         ('y = Einsum<equation="ij,kj->ik">(x, x)', lambda x: x @ x.T),
     ],
 )
-def test_a_nearby_size_compiles_nothing(body, function):
+def test_a_nearby_size_compiles_nothing(body, function, tmp_path):
     weights = {"zero": 0, "two": 2, "half": np.float32(0.5), "pads": [1, 3, 2, 0]}
-    with opened(body, {"x": normal(1, 1)}, weights, free=[0, 1], opset=26) as engine:
-        sources = set()
+    with opened(body, {"x": normal(1, 1)}, weights, free=[0, 1], opset=26, cache_dir=tmp_path) as engine:
+        compiled = set()
         for x in (normal(6, 27), normal(7, 21), normal(5, 30)):
             np.testing.assert_allclose(engine.run({"x": x})["y"], function(x.astype(float)), 1e-5, 1e-5)
-            program = engine._scheduler.runners()[0].prepare({"x": x}).plan.lowered
-            sources.add(tuple(launch.source for launch in program.launches))
-    assert len(sources) == 1
+            compiled.add(engine.statistics().programs_compiled)
+    assert len(compiled) == 1
 
 
 @pytest.mark.parametrize(

@@ -18,10 +18,11 @@ INLINE void apply(PARAMETERS, int outer, int number, int inner) {
 {% elif adds and kind == word %}
     {{ atomic }}_add(to, value);
 {% else %}
-    {{ word }} expected, seen = as_{{ word }}(*to);
+    volatile global {{ word }} *bits = (volatile global {{ word }} *)to;
+    {{ word }} expected, seen = {{ atomic }}_add(bits, 0);
     do {
         expected = seen;
-        seen = {{ atomic }}_cmpxchg((volatile global {{ word }} *)to, expected, as_{{ word }}(combine(as_{{ kind }}(expected), value)));
+        seen = {{ atomic }}_cmpxchg(bits, expected, as_{{ word }}(combine(as_{{ kind }}(expected), value)));
     } while (seen != expected);
 {% endif %}
 {% endif %}

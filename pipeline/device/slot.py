@@ -30,7 +30,6 @@ from headrace.plan.plan import Plan
 Feed = Mapping[str, Array | Sequence[Array]]
 
 _status = struct.Struct("=iiQ")
-_entropy = random.Random()  # not the application's, whose sequence it may rely on
 
 
 class Timing(NamedTuple):
@@ -65,6 +64,7 @@ class Slot:
         self._album = Album(device)
         self._edition = self._album.edition
         self._generation = 0
+        self._entropy = random.Random()  # not the application's, whose sequence it may rely on
         self._route: Route | None = None  # under a memory limit
         # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
         self._events: dict[int, Any] = {}
@@ -137,7 +137,7 @@ class Slot:
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
             copy_all(_input_copies(plan, feed, memory), layout.input_bytes, self.device.copy_threads)
-            _status.pack_into(memory.data, layout.input_bytes, 0, 0, _entropy.getrandbits(64))
+            _status.pack_into(memory.data, layout.input_bytes, 0, 0, self._entropy.getrandbits(64))
             if not self._borrowed:
                 on_read()
             staged = time.perf_counter_ns()
@@ -150,7 +150,7 @@ class Slot:
                     if into is not None:  # the kernels write straight into the memory that the caller will get
                         source = self._loan_buffer = self.device.buffer_over(into)
                         start = 0
-                        status = np.array([0, _entropy.getrandbits(64)], np.uint64)
+                        status = np.array([0, self._entropy.getrandbits(64)], np.uint64)
                         cl.enqueue_fill_buffer(self._queues[0], source, status, 0, STATUS_BYTES)
                     binding.point_results_at(source, start)
             events[0] = self._transfer.upload(arena)
