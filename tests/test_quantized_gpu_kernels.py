@@ -1,5 +1,7 @@
 """The GPU kernels compute with exactly what was packed. A machine with no tensor cores emulates them."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from quantized import TOLERANCES, convolved, dequantized, error, normal
@@ -82,3 +84,16 @@ def test_tensor_cores_unpack_once_where_there_are_many_rows(monkeypatch, rows, i
     found, statistics = run(g, x, core="wgmma", precision="fp16", weights="int8")
     assert error(found, x @ dequantized(w.T, 8, 64).T) < TOLERANCES["fp16"]
     assert (statistics.launches, statistics.dequantizations) == launches
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_small_layers_are_unpacked_by_one_launch(precision):
+    sizes, g = [40, 72, 21, 64], headrace.Graph()
+    x = normal(130, sizes[0])
+    y, expected = g.input("x", x.shape), x
+    for shape in pairwise(sizes):
+        y, expected = g.matmul(y, normal(*shape)), expected @ dequantized(normal(*shape).T, 4, 64).T
+    g.output("y", y)
+    with headrace.BlockingEngine.open(g, core="wgmma", precision=precision, weights="int4", queues=2) as engine:
+        assert error(engine.run(x)["y"], expected) < TOLERANCES[precision]
+        assert [launch.variant for launch in engine.plan(x).launches].count("unpack") == 1

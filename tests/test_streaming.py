@@ -91,11 +91,11 @@ def test_streamed_weights_give_right_answers_within_the_limit(request, weights, 
 
 
 def test_batches_in_flight_share_a_pass(slow_passes):
-    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=without_half_of_the_weights(40), in_flight=4) as engine:
-        check_stream(engine, [8] * 16)
+    with headrace.BlockingEngine.open(MODEL.graph, memory_limit=without_half_of_the_weights(20), in_flight=4) as engine:
+        check_stream(engine, [20] * 16)
         marks = [engine.statistics().streamed_bytes]
         for count in (1, 20):
-            check_stream(engine, [8] * count)
+            check_stream(engine, [20] * count)
             marks.append(engine.statistics().streamed_bytes)
     alone, together = np.diff(marks)
     assert 0 < together < 18 * alone

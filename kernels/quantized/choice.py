@@ -12,8 +12,9 @@ from .arrived import block_along, sources_of, suits_half, table_types
 from .matrix import PackedMatrix, Packing
 
 SHALLOWEST = 8  # in shorter rows, the scales would take all that the codes save
-# On tensor cores, each tile of rows unpacks the weights again, and from this many rows on it pays to do it once.
-STAGED_ROWS = 512
+# On tensor cores, each tile of rows unpacks the weights again, and with many rows it pays to do it once.
+# That is from the first of these numbers for a layer that stays in cache, and from the second for a large one.
+STAGED_ROWS, BYTES_PER_ROW = (128, 1024), 64 << 10
 STAGED_SHARE = 5  # unasked, a layer is staged only if this many copies of it fit in `memory_limit`
 
 
@@ -49,10 +50,11 @@ def _pack(matrix: Tensor, settings: Settings, fused: bool = True) -> PackedMatri
 def _is_staged(product: Product, settings: Settings) -> bool:
     if settings.dequantize != "auto":
         return settings.dequantize == "staged"
-    if settings.core not in ("mma", "wgmma") or product.dtype == INT32 or rough(product.m) < STAGED_ROWS:
+    if settings.core not in ("mma", "wgmma") or product.dtype == INT32:
         return False
     nbytes = product.operands[1].size * (2 if settings.half or product.dtype == HALF else 8)
-    return nbytes <= min((settings.memory_limit or 1 << 62) // STAGED_SHARE, settings.target.max_allocation // 2)
+    fits = nbytes <= min((settings.memory_limit or 1 << 62) // STAGED_SHARE, settings.target.max_allocation // 2)
+    return fits and rough(product.m) >= min(max(nbytes // BYTES_PER_ROW, STAGED_ROWS[0]), STAGED_ROWS[1])
 
 
 def pack_product(product: Product, settings: Settings) -> Tensor:

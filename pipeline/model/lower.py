@@ -14,6 +14,7 @@ from ..kernels.language.tensor import Copy, Input, Tensor
 from ..kernels.launch import Block, Image, Launch, Lowered, Port
 from ..kernels.map import generate_map
 from ..kernels.precision import mark_exact, stored_type
+from ..kernels.quantized.unpack import join_unpacking
 from ..kernels.target import Settings
 from ..kernels.window import choose_window
 from .attention import fuse_attention
@@ -40,15 +41,15 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
         blocks[root] = Block(root.label, "scratch", nbytes) if name is None else Block(name, "output", nbytes)
 
     shared = Shared(settings, blocks)
-    groups = [group for group in groups if group.root.size != 0]
+    unpacked = {x for x, block in blocks.items() if x.from_packed and block.role == "scratch"}
+    staged = {x for x in unpacked if is_worth_sharing(blocks[x], settings)}
+    groups = join_unpacking([group for group in groups if group.root.size != 0], unpacked - staged, settings)
     if settings.images:
         launches = generate_with_images(groups, shared, _generate)
     else:
         launches = [launch for group in groups for launch in _generate(Job(group, shared))]
 
-    unpacked = {block for x, block in blocks.items() if x.from_packed and block.role == "scratch"}
-    unpacked = {block for block in unpacked if is_worth_sharing(block, settings)}
-    launches = set_aside(launches, unpacked) if unpacked else launches
+    launches = set_aside(launches, {blocks[x] for x in staged}) if staged else launches
     used = {memory for launch in launches for memory in launch.memory}
     return Lowered(
         tuple(launches),
