@@ -211,7 +211,7 @@ class Statements:
 
     def _read_pixel(self, x: Expr, lane: int) -> str:
         """One lane's value. Lanes that share a pixel read it once, and where the guard is false, from the border."""
-        (column, row, channel), guard = pixel_of(*x.args[:2], lane), x.args[2]
+        (column, row, channel), guard = pixel_of(x.args[0], x.args[1], lane), x.args[2]
         at = self.scalar(column, lane)
         at = at if guard is TRUE else f"{self.scalar(guard, lane)} ? {at} : -1"
         kind = "i" if x.dtype == INT32 else "f"

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from headrace.device.device import Device
 from headrace.device.driver import cl
 from headrace.device.slot import Slot
 from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES
@@ -35,8 +36,15 @@ def fenced(lowered, layout):
 @contextmanager
 def guarded():
     """Fails at its end if any run inside it wrote outside a tensor."""
-    place, start, finish = plan.place, Slot.start, Slot.finish
+    place, allocate, start, finish = plan.place, Device.allocate, Slot.start, Slot.finish
     runs, damage = [], []
+
+    def allocate_and_poison(device, nbytes, image=None, **keywords):
+        allocation = allocate(device, nbytes, image=image, **keywords)
+        if image:
+            poison, region = np.full(nbytes, POISON, np.uint8), (image.width, image.height)
+            cl.enqueue_copy(device.queue(), allocation.buffer, poison, origin=(0, 0), region=region).wait()
+        return allocation
 
     def poison_and_start(slot, *arguments, **keywords):
         queue = slot._queues[0]
@@ -60,6 +68,7 @@ def guarded():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "place", lambda lowered, *rest, **more: fenced(lowered, place(lowered, *rest, **more)))
+        patch.setattr(Device, "allocate", allocate_and_poison)
         patch.setattr(Slot, "start", poison_and_start)
         patch.setattr(Slot, "finish", finish_and_check)
         patch.setattr(Slot, "_lends", lambda *_: False)  # or a CPU would write large outputs outside the arena

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from headrace.kernels.launch import ALIGNMENT, Block, Launch, Lowered, Port, Source
+from headrace.kernels.launch import ALIGNMENT, Block, Image, Launch, Lowered, Port, Source
 from headrace.kernels.target import Target
 from headrace.plan.plan import make_plan
 
@@ -26,11 +26,14 @@ def lowered(launches, inputs, outputs, status=None):
     return Lowered(tuple(launches), ports(inputs), ports(outputs), status)
 
 
-def random_graph(seed, size=40):
+def random_graph(seed, size=40, images=False):
     """Branches, joins, dead ends, empty blocks, and blocks that are written again."""
     rng = random.Random(seed)
 
     def block(role):
+        if images and role == "scratch" and rng.random() < 0.7:
+            image = Image(rng.randint(1, 30), rng.randint(1, 30), np.dtype(rng.choice(["f2", "f4"])))
+            return Block(f"b{rng.random()}", role, image.nbytes, image)
         return Block(f"b{rng.random()}", role, rng.choice([0, 1, 300, 4096, rng.randrange(1 << 20)]))
 
     inputs = [block("input") for _ in range(rng.randint(0, 3))]
@@ -76,7 +79,11 @@ def hazards(plan):
             if (a_writes or b_writes) and a not in earlier[b] and not unordered_is_fine:
                 yield f"steps {a} and {b} race on {block.name}"
     for one, other in itertools.combinations(uses, 2):
-        if max(offsets[one], offsets[other]) < min(offsets[one] + one.nbytes, offsets[other] + other.nbytes):
+        if one.image or other.image:
+            share = plan.layout.image_numbers.get(one) == plan.layout.image_numbers.get(other)
+        else:
+            share = max(offsets[one], offsets[other]) < min(offsets[one] + one.nbytes, offsets[other] + other.nbytes)
+        if share:
             pairs = [(a, b) for a, _ in uses[one] for b, _ in uses[other]]
             if not all(a in earlier[b] for a, b in pairs) and not all(b in earlier[a] for a, b in pairs):
                 yield f"{one.name} and {other.name} share bytes while both may be alive"
@@ -94,6 +101,19 @@ def test_plans_of_random_graphs_have_no_hazard(queues):
         assert plan.queues <= (queues or 4)
         for block, offset in plan.layout.offsets.items():
             assert offset % ALIGNMENT == 0 and offset + block.nbytes <= plan.layout.nbytes
+
+
+@pytest.mark.parametrize("queues", [1, 3])
+def test_images_are_shared_without_a_hazard(queues):
+    saved = 0
+    for seed in range(60):
+        plan = make_plan(random_graph(seed, images=True), GPU, queues)
+        assert list(hazards(plan)) == [], seed
+        for block, number in plan.layout.image_numbers.items():
+            own, given = block.image, plan.layout.images[number]
+            assert given.dtype == own.dtype and given.width >= own.width and given.height >= own.height
+        saved += len(plan.layout.image_numbers) - len(plan.layout.images)
+    assert saved > 100
 
 
 def test_the_checker_misses_no_removed_event():

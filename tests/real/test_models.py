@@ -8,11 +8,11 @@ import headrace
 from benchmarks.models import catalog
 
 
-def assert_matches(path, batches, precision=None):
+def assert_matches(path, batches, precision=None, **options):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_outputs()]
     assert batches
-    with headrace.BlockingEngine.open(path, precision=precision) as engine:
+    with headrace.BlockingEngine.open(path, precision=precision, **options) as engine:
         for batch in batches:
             outputs = engine.run(batch)
             assert list(outputs) == names
@@ -44,6 +44,17 @@ def test_seeded_reference_model(store, name, precision):
 def test_reference_model_with_published_weights(store, name, precision):
     path = store.export(name)
     assert_matches(path, batches_for(path), precision)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2"])
+def test_convolutions_read_images(store, name, precision):
+    path = store.export(name)
+    batches = batches_for(path)[:2]
+    assert_matches(path, batches, precision, storage="image")
+    with headrace.BlockingEngine.open(path, precision=precision, storage="image") as engine:
+        buffers = [each for each in engine.plan(batches[1]).tensors if each.image is None]
+    assert [(each.role, each.launches) for each in buffers] == [("input", (0,)), ("output", ())]
 
 
 PUBLISHED = [pytest.param(name, marks=pytest.mark.online) for name in catalog.PUBLISHED if name != "more/piper"]
