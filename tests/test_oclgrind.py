@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import layers
+import numpy as np
 import pytest
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.skipif(not shutil.which("oclgrind"), reason="needs Oclgrind")]
@@ -19,21 +21,57 @@ layers.check(layers.matmul((5, 70), (70, 3)), device="oclgrind", algorithm="spli
 """
 
 
-def ground(tmp_path, *arguments):
-    """Python's result, and Oclgrind's complaints, which do not change the exit status."""
-    log = tmp_path / "oclgrind.log"
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--log", log, sys.executable, *arguments]
-    result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
-    return result, log.read_text()
+def ground(*arguments):
+    """Oclgrind complains on standard error, and does not change the exit status."""
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", sys.executable, *arguments]
+    return subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_table_of_layers_runs_clean(tmp_path, precision):
-    chosen = ["-m", "", "-k", f"takes_its_path and {precision}", "-p", "no:cacheprovider"]
-    result, complaints = ground(tmp_path, "-m", "pytest", "-q", "-v", "test_layer_table.py", *chosen)
+@pytest.mark.parametrize(
+    ("file", "tests"),
+    [
+        ("test_layer_table.py", "takes_its_path and fp32"),
+        ("test_layer_table.py", "takes_its_path and fp16"),
+        ("test_oclgrind.py", "share_local_memory"),
+    ],
+)
+def test_kernels_run_clean(file, tests):
+    result = ground("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-m", "", file, "-k", tests)
     assert result.returncode == 0, result.stdout[-3000:]
-    assert not complaints, complaints[:3000]
+    assert not result.stderr, result.stderr[:3000]
 
 
-def test_a_missing_barrier_is_found(tmp_path):
-    assert "data race" in ground(tmp_path, "-c", WITHOUT_BARRIERS)[1]
+def test_a_missing_barrier_is_found():
+    assert "data race" in ground("-c", WITHOUT_BARRIERS).stderr
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def standardised(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+OTHERS = {
+    "softmax": ((3, 301), lambda g, x: g.op("Softmax", x), softmax),
+    "normalisation": ((5, 70), lambda g, x: g.op("LayerNormalization", x, np.ones(70)), standardised),
+    "sum of columns": ((300, 5), lambda g, x: g.op("ReduceMean", x, [0]), lambda x: x.mean(0, keepdims=True)),
+    "transpose": ((37, 45), lambda g, x: g.op("Transpose", x), np.transpose),
+    "scan": ((2, 700), lambda g, x: g.op("CumSum", x, 1), lambda x: x.cumsum(1)),
+    "sort": ((2, 90), lambda g, x: g.multi_op("TopK", x, [40], outputs=2)[0], lambda x: -np.sort(-x)[:, :40]),
+    "attention": (
+        (1, 2, 19, 16),
+        lambda g, x: g.op("Attention", x, x, x, scale=0.125),
+        lambda x: softmax(x @ x.mT / 8) @ x,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_kernels_that_share_local_memory(name):
+    shape, build, reference = OTHERS[name]
+    m = layers.Maker()
+    x = m.normal(*shape)
+    layers.check(m.done(build(m.g, m.input(x)), reference(x)), core="portable")

@@ -5,6 +5,8 @@
 #define DOWN (TILE_M / ITEM_M)
 #define THREADS (ACROSS * DOWN * TEAMS)
 #define TEAM_K (TILE_K / TEAMS)
+#define LINE_A(k) (slices_a + (side * TILE_K + (k)) * (TILE_M / 4 + 1))
+#define LINE_B(k) (slices_b + (side * TILE_K + (k)) * (TILE_N / 4))
 #define A_LOADS ((TILE_M * TILE_K / 4 + THREADS - 1) / THREADS)
 #define B_LOADS ((TILE_N * TILE_K / 4 + THREADS - 1) / THREADS)
 #define EACH_A UNROLL for (int i = 0, at = item; i < A_LOADS; i++, at += THREADS) \
@@ -40,7 +42,7 @@ INLINE void finish(PARAMETERS, int batch, int m, int n, vector_t sum) {
 
 KERNEL {
     BIND_POINTERS;
-    local vector_t slice_a[2][TILE_K][TILE_M / 4 + 1], slice_b[2][TILE_K][TILE_N / 4];
+    local vector_t slices_a[2 * TILE_K * (TILE_M / 4 + 1)], slices_b[2 * TILE_K * (TILE_N / 4)];
     const uint item = get_local_id(0), group = get_group_id(0);
     const uint across = (N + TILE_N - 1) / TILE_N, down = (M + TILE_M - 1) / TILE_M;
     const int batch = group / across / down, m0 = group / across % down * TILE_M, n0 = group % across * TILE_N;
@@ -51,32 +53,32 @@ KERNEL {
     FETCH(0);
     for (int k0 = 0, side = 0; k0 < K; k0 += TILE_K, side ^= 1) {
         EACH_A {
-            local value_t *column = (local value_t *)slice_a[side][DEPTH(at, TILE_M)] + ROW(at, TILE_M);
+            local value_t *column = (local value_t *)LINE_A(DEPTH(at, TILE_M)) + ROW(at, TILE_M);
             column[0] = next_a[i].s0, column[TILE_M + 4] = next_a[i].s1;
             column[2 * (TILE_M + 4)] = next_a[i].s2, column[3 * (TILE_M + 4)] = next_a[i].s3;
         }
 {% if b_along_k %}
         EACH_B {
-            local value_t *column = (local value_t *)slice_b[side][DEPTH(at, TILE_N)] + ROW(at, TILE_N);
+            local value_t *column = (local value_t *)LINE_B(DEPTH(at, TILE_N)) + ROW(at, TILE_N);
             column[0] = next_b[i].s0, column[TILE_N] = next_b[i].s1;
             column[2 * TILE_N] = next_b[i].s2, column[3 * TILE_N] = next_b[i].s3;
         }
 {% else %}
-        EACH_B slice_b[side][at / (TILE_N / 4)][at % (TILE_N / 4)] = next_b[i];
+        EACH_B LINE_B(0)[at] = next_b[i];
 {% endif %}
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k0 + TILE_K < K) { FETCH(k0 + TILE_K); }
         {{ "" if cpu else "UNROLL " }}for (int step = 0; step < TEAM_K; step++) {
             const int k = team * TEAM_K + step;
             UNROLL for (int i = 0; i < ITEM_M; i += 4) UNROLL for (int j = 0; j < ITEM_N / 4; j++) {
-                const vector_t a = slice_a[side][k][y + i / 4 * DOWN], b = slice_b[side][k][x + j * ACROSS];
+                const vector_t a = LINE_A(k)[y + i / 4 * DOWN], b = LINE_B(k)[x + j * ACROSS];
                 sums[i][j] += a.s0 * b, sums[i + 1][j] += a.s1 * b, sums[i + 2][j] += a.s2 * b, sums[i + 3][j] += a.s3 * b;
             }
         }
     }
 
 #if TEAMS > 1
-    local vector_t *parts = (local vector_t *)slice_b;
+    local vector_t *parts = slices_b;
     barrier(CLK_LOCAL_MEM_FENCE);
     UNROLL for (int i = 0; i < ITEM_M; i++) UNROLL for (int j = 0; j < ITEM_N / 4; j++)
         parts[(team * TILE_M + (y + i / 4 * DOWN) * 4 + i % 4) * (TILE_N / 4) + x + j * ACROSS] = sums[i][j];
