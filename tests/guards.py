@@ -49,6 +49,10 @@ def guarded():
     def poison_and_start(slot, *arguments, **keywords):
         queue = slot._queues[0]
         cl.enqueue_copy(queue, slot._arena.buffer, np.full(slot._arena.nbytes, POISON, np.uint8))
+        for _, allocation in slot._album._held:  # a driver keeps stores inside an image, so these need no fence
+            size = allocation.buffer.shape
+            pixels = np.full((size[1], size[0] * allocation.buffer.element_size), POISON, np.uint8)
+            cl.enqueue_copy(queue, allocation.buffer, pixels, origin=(0, 0), region=size)
         start(slot, *arguments, **keywords)
 
     def finish_and_check(slot, executable):

@@ -146,13 +146,13 @@ def conv(
 
 
 def check(layer, **options):
-    """Runs a layer under guard, compares it, and returns its launches."""
+    """Runs a layer under guard, compares it, and returns its plan."""
     with guarded(), headrace.BlockingEngine.open(layer.graph, **options) as engine:
-        found, launches = engine.run(layer.batch)["y"], engine.plan(layer.batch).launches
+        found, plan = engine.run(layer.batch)["y"], engine.plan(layer.batch)
         assert engine.statistics().overflows == 0  # or float32 would have stood in for half precision
     assert (found.dtype, found.shape) == (np.float32, layer.expected.shape)
     # Inputs are of size 1, so a result that happens to cancel is held to that.
     typical = max(np.sqrt(np.mean(layer.expected**2)), 1)
     tolerance = TOLERANCES[options.get("precision")]
     np.testing.assert_allclose(found, layer.expected, rtol=tolerance, atol=tolerance * typical)
-    return launches
+    return plan

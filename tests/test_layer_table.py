@@ -5,7 +5,7 @@ Each case runs in one setting by default, taken in turn. The others are marked `
 
 import itertools
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 
 import layers
@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 
 import headrace
 from headrace.kernels import builder
-from headrace.options import Options
 
 DEVICES = [device for device in headrace.devices() if not device.problem]
-STORAGES = ["buffer", "image"] if "storage" in {field.name for field in fields(Options)} else [None]
+STORAGES = ["buffer", "image"]
 
 
 @dataclass(frozen=True)
@@ -86,9 +85,9 @@ CASES = {
 def every_setting(cores="all"):
     for device, storage, precision in itertools.product(DEVICES, STORAGES, layers.TOLERANCES):
         for core in device.cores[:1] if cores is None else [c for c in device.cores if cores == "all" or c in cores]:
-            options = {"device": device.index, "core": core, "precision": precision}
+            options = {"device": device.index, "core": core, "precision": precision, "storage": storage}
             name = f"{device.kind}{device.index}-{core}-{storage}-{precision or 'fp32'}"
-            yield name, options | ({"storage": storage} if storage else {})
+            yield name, options
 
 
 def table():
@@ -102,9 +101,11 @@ def table():
 
 @pytest.mark.parametrize(("case", "options"), list(table()))
 def test_a_case_is_right_and_takes_its_path(case, options):
-    launches = layers.check(case.make(), algorithm=case.algorithm, **options)
-    variants = [f"{launch.label} {launch.variant}" for launch in launches]
+    plan = layers.check(case.make(), algorithm=case.algorithm, **options)
+    variants = [f"{launch.label} {launch.variant}" for launch in plan.launches]
     assert any(re.search(case.path.replace("CORE", options["core"]), variant) for variant in variants), variants
+    if options["storage"] == "buffer" or options["core"] == "portable":  # the other cores load through pointers
+        assert any(tensor.image for tensor in plan.tensors) == (options["storage"] == "image")
 
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 11, 13, 17])

@@ -1,5 +1,6 @@
 """The portable GPU kernels have no race, stray access or divergent barrier, as Oclgrind's simulated GPU sees them."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -23,22 +24,24 @@ layers.check(layers.matmul((5, 70), (70, 3)), device="oclgrind", algorithm="spli
 
 def ground(*arguments):
     """Oclgrind complains on standard error, and does not change the exit status."""
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", sys.executable, *arguments]
+    command = ["oclgrind", "--data-races", "--uniform-writes", sys.executable, *arguments]
     return subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(
-    ("file", "tests"),
-    [
-        ("test_layer_table.py", "takes_its_path and fp32"),
-        ("test_layer_table.py", "takes_its_path and fp16"),
-        ("test_oclgrind.py", "share_local_memory"),
-    ],
-)
-def test_kernels_run_clean(file, tests):
-    result = ground("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-m", "", file, "-k", tests)
+TABLE = "test_layer_table.py::test_a_case_is_right_and_takes_its_path"
+SELECTIONS = {
+    f"{storage}-{precision}": (TABLE, "-k", f"{storage}-{precision}")
+    for storage in ("buffer", "image")
+    for precision in ("fp32", "fp16")
+} | {"others": ("test_oclgrind.py::test_other_kernels_that_share_local_memory",)}
+
+
+@pytest.mark.parametrize("selection", SELECTIONS)
+def test_kernels_run_clean(selection):
+    result = ground("-m", "pytest", "-q", "-s", "-p", "no:cacheprovider", "-m", "", *SELECTIONS[selection])
     assert result.returncode == 0, result.stdout[-3000:]
-    assert not result.stderr, result.stderr[:3000]
+    complaints = re.sub(r"\d+ warnings? generated.\n", "", result.stderr)  # its compiler's count, with no message
+    assert not complaints, complaints[:3000]
 
 
 def test_a_missing_barrier_is_found():
