@@ -1,7 +1,6 @@
 """The matrix-vector path: a product of a few rows with packed weights, or on a GPU with any constant ones."""
 
 import math
-
 from typing import get_args
 
 from ..builder import Job, Kernel
