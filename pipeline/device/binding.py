@@ -71,7 +71,7 @@ class Binding:
                 kernel._set_arg_buf(index, scalar.tobytes())
             command = _Command(number, queues[queue], kernel, launch, waits, number in awaited)
             self._commands.append(command)
-            if profile or waits or command.awaited or bare_enqueue is None:
+            if profile or waits or command.awaited:
                 self._runs.append((bare, command))
                 bare = []
             else:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import platformdirs
 
-from headrace.device.driver import cl, claim_process, reporting
+from headrace.device.driver import cl, claim_process, new_context, platforms, reporting
 from headrace.device.programs import build
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Source
@@ -108,7 +108,7 @@ def _listed() -> list[tuple[DeviceInfo, Any]]:
     claim_process()
     with _lock, reporting("listing devices"):
         # A driver that is both registered and named by us is listed twice.
-        found = dict.fromkeys(d for platform in _or_none(cl.get_platforms) for d in _or_none(platform.get_devices))
+        found = dict.fromkeys(d for platform in _or_none(platforms) for d in _or_none(platform.get_devices))
         return [
             (
                 DeviceInfo(
@@ -154,7 +154,7 @@ def _connect(info: DeviceInfo, device: Any, threads: int | None, cache: Path) ->
                 raise DeviceError("the driver says that it is not available, or has no compiler")
             if threads:
                 device = device.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]
-            context = cl.Context([device])
+            context = new_context(device)
             _prove(context, device, cache, wgmma=False)
             target = _target(info, context, device, cache)
             info = replace(info, cores=target.cores, core=target.cores[0], compute_units=target.compute_units)

@@ -46,19 +46,32 @@ def _remembered_invokers(*arguments: Any, **keywords: Any) -> Any:
 cl.invoker.generate_enqueue_and_set_args = _remembered_invokers
 
 
-def _find_enqueue(loader: type[ctypes.CDLL]) -> Any:
-    """pyopencl asks for an event with every launch, which costs time on the host and on the device.
-
-    This is the same entry point, looked up as the dynamic linker did: preloaded libraries first.
-    """
-    for library in (None, cl._cl.__file__) if os.name == "posix" else ():
-        with suppress(AttributeError):
-            return loader(library).clEnqueueNDRangeKernel
-    return None
+def _entry_point(name: str, loader: type[ctypes.CDLL]) -> Any:
+    """The function that pyopencl calls, looked up as the dynamic linker did: preloaded libraries first."""
+    libraries = [loader(path) for path in ((None, cl._cl.__file__) if os.name == "posix" else ("OpenCL",))]
+    return next(getattr(library, name) for library in libraries if hasattr(library, name))
 
 
-bare_enqueue = _find_enqueue(ctypes.PyDLL)  # keeps the GIL
-yielding_enqueue = _find_enqueue(ctypes.CDLL)
+# pyopencl asks for an event with every launch, which costs time on the host and on the device.
+bare_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.PyDLL)  # keeps the GIL
+yielding_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.CDLL)
+
+
+def platforms() -> Any:
+    """The first query loads the drivers. pyopencl would hold the GIL for that, and stall an event loop."""
+    _entry_point("clGetPlatformIDs", ctypes.CDLL)(0, None, ctypes.byref(ctypes.c_uint()))
+    return cl.get_platforms()
+
+
+def new_context(device: Any) -> Any:
+    """Without the GIL too: on a GPU it takes a fifth of a second."""
+    create, code = _entry_point("clCreateContext", ctypes.CDLL), ctypes.c_int()
+    create.restype = ctypes.c_void_p
+    handle = create(None, 1, ctypes.byref(ctypes.c_void_p(device.int_ptr)), None, None, ctypes.byref(code))
+    if code.value:
+        raise DeviceError(f"making a context failed: {cl.status_code.to_string(code.value, 'error %d')}")
+    return cl.Context.from_int_ptr(handle, retain=False)
+
 
 _started = _forked = False
 
