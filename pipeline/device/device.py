@@ -130,11 +130,12 @@ class Device:
             with self._loading, ThreadPoolExecutor(self._build_threads, "headrace-build") as pool:
                 weights = self._resident(wanted, owner)
                 builds = {s: pool.submit(self._build, s) for s in sources if s not in self._programs}
-                uploads = {w: pool.submit(self.upload, w) for w in wanted if w not in weights}
                 try:
                     for source, built in builds.items():
                         self._programs[source], compiled = built.result()
                         self.programs_compiled += compiled
+                    # Not beside the builds: an upload that waited for the compiler would hold the GIL meanwhile.
+                    uploads = {w: pool.submit(self.upload, w) for w in wanted if w not in weights}
                     for weight, uploaded in uploads.items():
                         weights[weight] = self._weights[owner, weight.key] = uploaded.result()
                 finally:

@@ -1,10 +1,12 @@
 """Loads pyopencl, after telling its loader about drivers that it would not find alone."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 from headrace.errors import DeviceError
@@ -57,20 +59,66 @@ bare_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.PyDLL)  # keeps the
 yielding_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.CDLL)
 
 
+# A driver makes these calls wait while it loads, or compiles for another thread. pyopencl would hold the GIL through
+# them, and so stall an event loop for up to a second.
+
+
+@functools.cache
+def _yielding(name: str, result: Any = ctypes.c_int) -> Any:
+    function = _entry_point(name, ctypes.CDLL)
+    function.restype = result
+    return function
+
+
+def _check(code: int, name: str) -> None:
+    if code:
+        raise cl.RuntimeError(cl._cl._ErrorRecord(msg="", code=code, routine=name))
+
+
+def _create(kind: Any, name: str, *arguments: Any) -> Any:
+    code = ctypes.c_int()
+    handle = _yielding(name, c_void_p)(*arguments, byref(code))
+    _check(code.value, name)
+    return kind.from_int_ptr(handle, retain=False)
+
+
 def platforms() -> Any:
-    """The first query loads the drivers. pyopencl would hold the GIL for that, and stall an event loop."""
-    _entry_point("clGetPlatformIDs", ctypes.CDLL)(0, None, ctypes.byref(ctypes.c_uint()))
+    _yielding("clGetPlatformIDs")(0, None, byref(ctypes.c_uint()))
     return cl.get_platforms()
 
 
 def new_context(device: Any) -> Any:
-    """Without the GIL too: on a GPU it takes a fifth of a second."""
-    create, code = _entry_point("clCreateContext", ctypes.CDLL), ctypes.c_int()
-    create.restype = ctypes.c_void_p
-    handle = create(None, 1, ctypes.byref(ctypes.c_void_p(device.int_ptr)), None, None, ctypes.byref(code))
-    if code.value:
-        raise DeviceError(f"making a context failed: {cl.status_code.to_string(code.value, 'error %d')}")
-    return cl.Context.from_int_ptr(handle, retain=False)
+    return _create(cl.Context, "clCreateContext", None, 1, byref(c_void_p(device.int_ptr)), None, None)
+
+
+def new_program(context: Any, content: str | bytes) -> Any:
+    """From source or from a binary. It is pyopencl's bare program, whose wrapper adds options and warnings."""
+    data = content.encode() if isinstance(content, str) else content
+    owner, text, size = c_void_p(context.int_ptr), byref(ctypes.c_char_p(data)), byref(c_size_t(len(data)))
+    if isinstance(content, str):
+        return _create(cl._cl._Program, "clCreateProgramWithSource", owner, 1, text, size)
+    device = byref(c_void_p(context.devices[0].int_ptr))
+    return _create(cl._cl._Program, "clCreateProgramWithBinary", owner, 1, device, size, text, None)
+
+
+def binary_of(program: Any) -> bytes:
+    def query(name: int, answer: Any) -> None:
+        arguments = c_void_p(program.int_ptr), name, c_size_t(ctypes.sizeof(answer)), byref(answer), None
+        _check(_yielding("clGetProgramInfo")(*arguments), "clGetProgramInfo")
+
+    query(cl.program_info.BINARY_SIZES, size := c_size_t())
+    binary = ctypes.create_string_buffer(size.value)
+    query(cl.program_info.BINARIES, ctypes.pointer(binary))
+    return binary.raw
+
+
+def discard(programs: list[Any]) -> None:
+    """Empties the list, and frees the programs that nothing else refers to."""
+    while programs:
+        handle = c_void_p(programs[-1].int_ptr)
+        _yielding("clRetainProgram")(handle)  # so that pyopencl's release is not the last
+        programs.pop()
+        _yielding("clReleaseProgram")(handle)
 
 
 _started = _forked = False

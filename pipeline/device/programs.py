@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from headrace.device.driver import cl, reporting
+from headrace.device.driver import binary_of, cl, discard, new_program, reporting
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Source
 
@@ -32,11 +32,12 @@ def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
             return _from_binary(context, binary), False
     with reporting(f"building kernel {source.name}"):
         program = _from_source(context, source)
-        binary = program.get_info(cl.program_info.BINARIES)[0]
+        binary = binary_of(program)
         if source.hopper:
             binary = for_hopper(binary, source.hopper)
         if source.hopper or device.type & cl.device_type.CPU:  # a CPU's compiler keeps megabytes with each program
-            program = _from_binary(context, binary)
+            spent, program = [program], _from_binary(context, binary)
+            discard(spent)
     write_checked(path, binary)
     return program, True
 
@@ -73,11 +74,8 @@ def _digest(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-# These use pyopencl's bare program, whose wrapper adds options of its own and turns logs into warnings.
-
-
 def _from_source(context: Any, source: Source) -> Any:
-    program = cl._cl._Program(context, source.text)
+    program = new_program(context, source.text)
     try:
         program._build(_options(context.devices[0]) + b" -w")
     except cl.Error as error:
@@ -87,6 +85,6 @@ def _from_source(context: Any, source: Source) -> Any:
 
 
 def _from_binary(context: Any, binary: bytes) -> Any:
-    program = cl._cl._Program(context, context.devices, [binary])
+    program = new_program(context, binary)
     program._build(_options(context.devices[0]))
     return program
