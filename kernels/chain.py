@@ -111,7 +111,7 @@ def _pack(b: Array, vectors: int, width: int) -> Array:
     """[1, K, N] as [panels, K, vectors * width]. Vectors that would pass the end overlap the one before."""
     starts = np.minimum(np.arange(0, round_up(b.shape[2], vectors * width), width), b.shape[2] - width)
     columns = (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)
-    return np.swapaxes(b[0][:, columns], 0, 1)
+    return np.asarray(b[0][:, columns]).swapaxes(0, 1)
 
 
 class Chain(Generated):

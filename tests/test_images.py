@@ -122,7 +122,7 @@ def test_an_unknown_storage_is_refused():
 
 def test_channels_that_leave_part_of_a_pixel_are_copied_to_their_image():
     layer = layers.conv((1, 8, 5, 3), 7, (3, 3), pads=1, layout="NHWC", then=["conv"])
-    variants = [launch.variant for launch in layers.check(layer, storage="image")]
+    variants = [launch.variant for launch in layers.check(layer, storage="image").launches]
     assert variants[0] == "to image"  # the input, which the first convolution reads as it lies
     assert "to image" in variants[1:]
 

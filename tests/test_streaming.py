@@ -111,11 +111,12 @@ def test_closing_frees_the_rings(limit):
 def test_an_overflow_is_run_again_within_the_limit(peak):
     g, (first, second, *_) = headrace.Graph(), MODEL.weights
     g.output("y", g.matmul(g.matmul(g.input("x", ("rows", 256)), first), second))
-    with headrace.BlockingEngine.open(g, precision="fp16", memory_limit=700_000) as engine:
+    limit = 1_400_000 if "mma" in headrace.devices()[0].cores else 700_000  # which keep float32 weights in two parts
+    with headrace.BlockingEngine.open(g, precision="fp16", memory_limit=limit) as engine:
         for batch in (MODEL.batch(60), MODEL.batch(60) * 1e6, MODEL.batch(60)):
             assert error(engine.run(batch)["y"], batch.astype(float) @ first @ second) < TOLERANCES["fp16"]
         assert engine.statistics().overflows == 1
-    assert peak() <= 700_000
+    assert peak() <= limit
 
 
 def test_nothing_is_streamed_if_it_all_fits():
