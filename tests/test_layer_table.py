@@ -67,6 +67,7 @@ CASES = {
     "conv 3-D": Case(conv((1, 2, 3, 4, 5), 3, (2, 3, 2), pads=1), "CORE"),
     "conv in NHWC4": Case(conv((1, 5, 4, 3), 6, (3, 3), pads=1, layout="NHWC4"), "CORE"),
     "conv, scale, mask": Case(conv((1, 8, 5, 3), 8, (3, 3), pads=1, then=("scale", "mask", "conv")), "CORE", "direct"),
+    "depthwise, mask, conv": Case(conv((1, 8, 5, 3), 8, (3, 3), pads=1, groups=8, then=("mask", "conv")), "window"),
     "depthwise": Case(conv((2, 12, 5, 7), 12, (3, 3), 2, 1, groups=12, activation="relu6"), "window"),
     "depthwise with a multiplier": Case(conv((1, 4, 6, 5), 12, (3, 2), 1, UNEVEN, 2, 4, activation="prelu"), "window"),
     "depthwise of odd channels, weights as an input": Case(conv((1, 3, 5, 5), 3, (3, 3), groups=3, weights="input")),
@@ -105,7 +106,8 @@ def test_a_case_is_right_and_takes_its_path(case, options):
     variants = [f"{launch.label} {launch.variant}" for launch in plan.launches]
     assert any(re.search(case.path.replace("CORE", options["core"]), variant) for variant in variants), variants
     if options["storage"] == "buffer" or options["core"] == "portable":  # the other cores load through pointers
-        assert any(tensor.image for tensor in plan.tensors) == (options["storage"] == "image")
+        inner = any(tensor.role not in ("input", "output") for tensor in plan.tensors)  # a lone mask has none
+        assert any(tensor.image for tensor in plan.tensors) == (options["storage"] == "image" and inner)
 
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 11, 13, 17])
