@@ -2,7 +2,7 @@
 // the output. It keeps only the lines of the first product that its windows still need, in a ring with the padding
 // written in, so that nothing but the chain's two ends leaves the core's own cache.
 // Everywhere, a last tile, strip or vector overlaps the one before it.
-{% from "contraction/registers.cl" import multiply, register_tile %}
+{% from "contraction/registers.cl" import product, register_tile %}
 {% from "strip.cl" import add_window_row %}
 {{ register_tile(width) }}
 {% include "contraction/rows.cl" +%}
@@ -10,21 +10,6 @@
 #define EACH_PIECE(at, step, size) \
     for (int wanted = 0, at = 0; wanted < (size); wanted += step, at = (size) % (step) ? min(wanted, (size) - (step)) : wanted)
 
-{% macro product(rows, vectors, a, depth, weights, columns) %}
-ROLLED for (int n0 = 0; n0 < {{ columns }}; n0 += {{ vectors }} * WIDTH) {
-                    enum { ROWS = {{ rows }}, VECTORS = {{ vectors }} };
-                    global const vector_t *b = (global const vector_t *)({{ weights }} + n0 * {{ depth }});
-                    const float *a = {{ a }}[0];
-                    vector_t c[ROWS][VECTORS];
-                    EACH_SUM(ROWS) c[i][j] = 0;
-                    ROLLED for (const float *end = a + {{ depth }}; a != end; a++, b += VECTORS)
-                        {{ multiply("ROWS", "a[i * (sizeof(*%s) / sizeof(float))]" % a, "b[j]") }}
-                    EACH_SUM(ROWS) {
-                        const int n = {{ columns }} % (VECTORS * WIDTH) ? min(n0 + j * WIDTH, {{ columns }} - WIDTH) : n0 + j * WIDTH;
-                        {{ caller() | trim }}
-                    }
-                }
-{%- endmacro %}
 KERNEL {
     BIND_POINTERS;
     float ring[RING][RING_LENGTH][PITCH] __attribute__((aligned(64)));

@@ -7,17 +7,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from .builder import Generated, Group, Job, Kernel, address_in
 from .contraction.operands import locate
+from .contraction.registers import choose_tile, in_panels
 from .contraction.rows import define_rows
-from .contraction.vector import Tile, VectorProduct, native_width
+from .contraction.vector import VectorProduct, native_width
 from .language.expression import TRUE, ZERO, Expr, Index, flatten, sliding_variable, symbol, variable, variables
-from .language.sizes import ceil_div, derive, estimate, round_up, same, varies
+from .language.sizes import ceil_div, derive, estimate, same, varies
 from .language.tensor import Packed, Tensor, in_order
 from .language.types import FLOAT, c_type
-from .launch import Array, Launch
+from .launch import Launch
 from .target import Settings
 from .window import Window, choose_strip
 
@@ -93,27 +92,6 @@ def _ring(window: Window) -> tuple[int, int]:
     return height, max(reach, geometry.before[1] + estimate(window.operands[0].shape[2]))
 
 
-def _choose_tile(length: int, columns: int, width: int) -> Tile:
-    registers, longest = 32 if width == 16 else 16, MIN_LENGTH // 2 if varies(length) else min(14, length)
-
-    def cycles(tile: Tile) -> float:
-        sums = tile.rows * tile.vectors
-        count = ceil_div(estimate(length), tile.rows) * ceil_div(columns, tile.vectors * width)
-        return count * (max(sums, tile.rows + tile.vectors, 10) + 0.2 * (tile.rows + tile.vectors))
-
-    tiles = (Tile(rows, vectors) for rows in range(2, longest + 1) for vectors in range(1, 5))
-    return min(
-        (tile for tile in tiles if (tile.rows + 1) * tile.vectors + 4 <= registers + (width < 16) * 2), key=cycles
-    )
-
-
-def _pack(b: Array, vectors: int, width: int) -> Array:
-    """[1, K, N] as [panels, K, vectors * width]. Vectors that would pass the end overlap the one before."""
-    starts = np.minimum(np.arange(0, round_up(b.shape[2], vectors * width), width), b.shape[2] - width)
-    columns = (starts[:, None] + np.arange(width)).reshape(-1, vectors * width)
-    return np.asarray(b[0][:, columns]).swapaxes(0, 1)
-
-
 class Chain(Generated):
     """Stands for its `stages`, each of which has one anchor."""
 
@@ -141,9 +119,8 @@ class Chain(Generated):
 
         def multiply(stage: int, name: str, product: Tensor, length: int) -> None:
             _, m, n = product.shape
-            tile, weights = _choose_tile(length, n, width), product.operands[1].operands[0]
-            shape = (ceil_div(n, tile.vectors * width), weights.shape[1], tile.vectors * width)
-            pointer = kernel.pointer(Packed(shape, FLOAT, _pack, [weights], tile.vectors, width))
+            tile = choose_tile(estimate(length), MIN_LENGTH // 2 if varies(length) else min(14, length), n, width)
+            pointer = kernel.pointer(in_panels(product.operands[1].operands[0], tile, width))
             constants.update({f"{name}_ROWS": tile.rows, f"{name}_VECTORS": tile.vectors, f"{name}_WEIGHTS": pointer})
             finish(stage, "after_first", "int m, int n", (ZERO, variable("m", m), sliding_variable("n", n, width)))
 

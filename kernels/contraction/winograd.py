@@ -13,8 +13,8 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from ..builder import Generated, Job, Kernel
 from ..choices import Knob, choose
-from ..language.expression import Index, variable, vector_variable
-from ..language.sizes import ceil_div, decide, largest_dividing, rough, varies
+from ..language.expression import Index, sliding_variable, variable, vector_variable
+from ..language.sizes import ceil_div, decide, derive, largest_dividing, rough, round_up, varies
 from ..language.tensor import Packed, Shape, Tensor
 from ..language.types import FLOAT, HALF, c_type
 from ..language.views import pad
@@ -23,6 +23,8 @@ from ..target import Settings
 from .convolution import Convolution
 from .operands import channels_last
 from .product import Product
+from .registers import choose_tile, in_panels
+from .vector import native_width
 
 # For each size of output tile, the points other than infinity. Near 1 they lose less than the usual 1 and 2.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -30,8 +32,14 @@ POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # Measured on a CPU, in the time of one multiply-add.
 WEIGHT_COST = 16  # fetching a weight from memory
 TRANSFORM_COST = 28  # writing a transformed value and reading it back
+CACHED_TRANSFORM_COST = 10  # the same within a block
 WINOGRAD = Knob("Winograd", 0)
 TYPICAL_BATCH = 2  # stands for one that varies, so that every batch size shares one copy of the weights
+
+# For `Blocks`, whose every block reads all the weights.
+MAX_WEIGHT_BYTES = 3 << 20
+BLOCK_BYTES = 560 << 10
+MIN_BLOCK, MAX_BLOCK = 12, 30  # tiles
 
 
 @cache
@@ -63,15 +71,19 @@ def choose_size(node: Convolution, settings: Settings) -> int | None:
     sizes = (2,) if settings.half or node.dtype == HALF else (2, 4)
     allowed, size = sizes if forced else (None, *sizes), None
     if forced or settings.core == "vector":
-        size = decide(_cheapest, allowed, batch, channels, outputs, *map(rough, windows.count))
+        blocked = tuple(each for each in sizes if _suits_blocks(node, each, settings))
+        size = decide(_cheapest, allowed, blocked, batch, channels, outputs, *map(rough, windows.count))
     return choose(WINOGRAD, node.label, (*node.shape, channels), size, lambda: allowed)
 
 
-def _cheapest(sizes: tuple[int | None, ...], batch: int, channels: int, outputs: int, *counts: int) -> int | None:
+def _cheapest(
+    sizes: tuple[int | None, ...], blocked: Shape, batch: int, channels: int, outputs: int, *counts: int
+) -> int | None:
     def cost(size: int | None) -> float:
         points = (size + 2) ** 2 if size else 9
         rows = batch * math.prod(ceil_div(count, size or 1) for count in counts)
-        transforms = TRANSFORM_COST * rows * (channels + outputs) if size else 0
+        each = 0 if size is None else CACHED_TRANSFORM_COST if size in blocked else TRANSFORM_COST
+        transforms = each * rows * (channels + outputs)
         return points * (channels * outputs * math.hypot(rows, WEIGHT_COST) + transforms)
 
     return min(sizes, key=cost)
@@ -91,9 +103,76 @@ def convolve_by_winograd(node: Convolution, size: int, settings: Settings) -> Te
     grid = tuple(ceil_div(count, size) for count in node.windows.count)
     x = channels_last(x)
     padded = pad(x, (batch, *(count * size + 2 for count in grid), channels), (0, *node.windows.before, 0))
-    tiles = Transform(padded, (points, batch * math.prod(grid), channels), size, grid, inward=True)
     filters = Packed((points, channels, outputs), weights.dtype, _transform_weights, [weights], size)
+    if _suits_blocks(node, size, settings):
+        return Blocks(padded, filters, node.shape, size, grid, native_width(settings.target))
+    tiles = Transform(padded, (points, batch * math.prod(grid), channels), size, grid, inward=True)
     return Transform(Product(tiles, filters, tiles.order), node.shape, size, grid, inward=False)
+
+
+def _suits_blocks(node: Convolution, size: int, settings: Settings) -> bool:
+    sides, points = (node.operands[0].shape[-1], node.shape[-1]), (size + 2) ** 2
+    if settings.core != "vector" or settings.half or node.dtype != FLOAT or min(sides) < native_width(settings.target):
+        return False
+    if 4 * points * math.prod(sides) > MAX_WEIGHT_BYTES or 4 * points * max(sides) * MIN_BLOCK > BLOCK_BYTES:
+        return False
+    return math.prod(node.windows.count) >= MIN_BLOCK * size**2
+
+
+def _geometry(image: Tensor, size: int, grid: Shape) -> dict[str, int | str]:
+    sizes = image.shape[0] * math.prod(grid), *grid, *image.shape[1:3], size
+    return dict(zip(("TILES", "DOWN", "ACROSS", "HEIGHT", "LENGTH", "STRIDE"), sizes, strict=True))
+
+
+def _as_tuples(matrix: Array) -> Hashable:
+    return tuple(map(tuple, matrix.tolist()))
+
+
+def _count_blocks(tiles: int, block: int, cores: int) -> int:
+    return min(tiles, round_up(ceil_div(tiles, block), cores))
+
+
+class Blocks(Generated):
+    """Both transforms and the products between them, as one CPU kernel."""
+
+    def __init__(self, x: Tensor, filters: Tensor, shape: Shape, size: int, grid: Shape, width: int) -> None:
+        points, channels, outputs = filters.shape
+        self.pitch = round_up(max(channels, outputs), width)
+        block = min(MAX_BLOCK, BLOCK_BYTES // (4 * points * self.pitch))
+        self.tile = choose_tile(block, min(block, 12), outputs, width)
+        self.block = block // self.tile.rows * self.tile.rows
+        super().__init__(shape, FLOAT, [x, in_panels(filters, self.tile, width)])
+        self.tile_size, self.grid, self.width = size, grid, width
+
+    def parameters(self) -> Hashable:
+        return self.tile_size, self.grid
+
+    def generate(self, job: Job) -> list[Launch]:
+        kernel, (x, weights), width = Kernel(job), self.operands, self.width
+        parameters, tiles = "int batch, int y, int x, int c", self.shape[0] * math.prod(self.grid)
+
+        def index(of: Tensor) -> Index:
+            return *map(variable, ("batch", "y", "x"), of.shape), sliding_variable("c", of.shape[-1], width)
+
+        kernel.define("load", parameters, kernel.element(x, index(x)), width)
+        kernel.define_epilogue(parameters, lambda _: index(self), [width])
+        blocks = derive(_count_blocks, tiles, self.block, job.settings.target.compute_units)
+        constants = _geometry(self, self.tile_size, self.grid) | {"CHANNELS": x.shape[-1], "OUTPUTS": self.shape[-1]}
+        constants |= {"BLOCKS": blocks, "BLOCK": self.block, "PITCH": self.pitch, "WEIGHTS": kernel.pointer(weights)}
+        constants |= {"TILE_ROWS": self.tile.rows, "TILE_VECTORS": self.tile.vectors}
+        inward, _, outward = map(_as_tuples, matrices(self.tile_size))
+        launch = kernel.launch(
+            "contraction/winograd_block.cl",
+            [blocks],
+            [1],
+            constants,
+            flops=2 * weights.shape[0] * tiles * x.shape[-1] * self.shape[-1],
+            variant=f"winograd {self.tile_size}x{self.tile_size}",
+            inward=inward,
+            outward=outward,
+            width=width,
+        )
+        return [launch]
 
 
 class Transform(Generated):
@@ -125,9 +204,7 @@ class Transform(Generated):
         kernel.define_epilogue(parameters(self), lambda _: index(self), [width])
         matrix = matrices(self.tile_size)[0 if self.inward else 2]
         steps, threads = (channels // width, 1) if cpu else (1, min(128, target.max_group_size))
-        constants: dict[str, int | str] = {"TO": matrix.shape[0], "FROM": matrix.shape[1], "STRIDE": self.tile_size}
-        constants |= {"TILES": spectrum.shape[1], "DOWN": self.grid[0], "ACROSS": self.grid[1]}
-        constants |= {"HEIGHT": image.shape[1], "LENGTH": image.shape[2], "CHANNELS": channels}
+        constants = _geometry(image, self.tile_size, self.grid) | {"CHANNELS": channels}
         constants |= {"WIDTH": width, "STEPS": steps, "vector_t": c_type(FLOAT, width)}
         launch = kernel.launch(
             "contraction/winograd.cl",
@@ -135,7 +212,7 @@ class Transform(Generated):
             [threads],
             constants,
             variant=f"winograd {self.tile_size}x{self.tile_size} {'in' if self.inward else 'out'}",
-            matrix=tuple(map(tuple, matrix.tolist())),
+            matrix=_as_tuples(matrix),
             inward=self.inward,
             width=width,
         )
