@@ -2,9 +2,9 @@
 // and turns them in registers. The last square on either axis overlaps the one before it.
 KERNEL {
     BIND_POINTERS;
-    const uint item = get_group_id(0), blocks = (ALONG + BLOCK - 1) / BLOCK;
-    const int row = item / blocks, start = item % blocks * BLOCK;
-    for (int across = 0; across < ACROSS; across += SIDE) for (int along = start; along < min(start + BLOCK, ALONG); along += WIDTH) {
+    const uint item = get_group_id(0), blocks = (ALONG + BLOCK - 1) / BLOCK, spans = (ACROSS + SPAN - 1) / SPAN;
+    const int row = item / spans / blocks, start = item / spans % blocks * BLOCK, left = item % spans * SPAN;
+    for (int across = left; across < min(left + SPAN, ACROSS); across += SIDE) for (int along = start; along < min(start + BLOCK, ALONG); along += WIDTH) {
         const int p = min(along, ALONG - WIDTH), q = min(across, ACROSS - SIDE);
         vector_t square[SIDE];
         ROLLED for (int i = 0; i < SIDE; i++) square[i] = compute(row, p, q + i);

@@ -10,6 +10,7 @@ from .launch import Launch
 from .statements import first_of_run
 
 BLOCK_ELEMENTS = 1 << 13  # long enough runs of the input for the hardware to fetch ahead
+SPAN = 256  # of the output's innermost axis, for each work item
 
 
 def gathers(value: Expr) -> int:
@@ -66,6 +67,6 @@ def generate_transpose(job: Job) -> Launch | None:
     kernel.define_store("store", f"int row, int p, int q, {kind} value", at, symbol("value", root.dtype, True), width)
     block = BLOCK_ELEMENTS // (side * width) * width
     constants: dict[str, int | str] = {"ALONG": size, "ACROSS": across, "BLOCK": block, "SIDE": side, "WIDTH": width}
-    constants |= {"vector_t": kind, "TRANSPOSE": f"transpose_{kind}"}
-    groups = root.size // (size * across) * ceil_div(size, block)
+    constants |= {"SPAN": SPAN, "vector_t": kind, "TRANSPOSE": f"transpose_{kind}"}
+    groups = root.size // (size * across) * ceil_div(size, block) * ceil_div(across, SPAN)
     return kernel.launch("transpose.cl", [groups], [1], constants, side=side, width=width)

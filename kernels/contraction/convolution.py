@@ -4,13 +4,17 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace as changed
 
+import numpy as np
+
 from ..builder import Generated
 from ..language import functions
 from ..language.expression import Index
 from ..language.sizes import round_up, same
-from ..language.tensor import Copy, Tensor
+from ..language.tensor import Copy, Packed, Tensor
 from ..language.types import DType
 from ..language.views import View, move_axis, pad, permute, replace, reshape
+from ..launch import Array
+from ..quantized.choice import is_packed
 from ..reduce import reduce
 from ..target import Settings
 from ..windows import Windows, patches
@@ -18,10 +22,13 @@ from .operands import channels_last, in_chunks, operand_type
 from .product import Product
 
 FEW_CHANNELS = 8  # below this, a window's row is read as one run
+NARROWEST_TILE = 32  # on a GPU
 
 
 class Convolution(Generated):
     """[batch, *spatial, C] with weights [O, *kernel, C / groups] gives [batch, *windows.count, O]."""
+
+    sets_order = True
 
     def __init__(self, x: Tensor, weights: Tensor, windows: Windows, groups: int) -> None:
         super().__init__((x.shape[0], *windows.count, weights.shape[0]), x.dtype, [x, weights])
@@ -35,12 +42,24 @@ class Convolution(Generated):
         (x, weights), windows, groups = self.operands, self.windows, self.groups
         if same(weights.shape[-1], 1) and groups > 1:
             return self._depthwise()
+        if (count := self._groups_to_join(settings)) > 1:
+            shape = (*weights.shape[:-1], count * weights.shape[-1])
+            weights, groups = Packed(shape, weights.dtype, _block_diagonal, [weights], groups, count), groups // count
         dtype = operand_type(x, weights, settings)
         chunk = max(1, chunk // dtype.itemsize)
         narrow = x.shape[-1] < FEW_CHANNELS and groups == 1 and windows.dilations[-1] == 1 and windows.kernel[-1] > 1
         a, weights = (_by_rows if narrow else _by_channels)(x, weights, windows, groups, chunk, dtype, settings)
         b = permute(reshape(weights, (groups, self.shape[-1] // groups, a.shape[2])), (0, 2, 1))
         return reshape(permute(Product(a, b, order=(1, 0, 2)), (1, 0, 2)), self.shape)
+
+    def _groups_to_join(self, settings: Settings) -> int:
+        """A group with few outputs leaves most of a tile idle, so neighbours share one, with zeros between them."""
+        weights = self.operands[1]
+        if self.groups == 1 or not weights.known or settings.algorithm != "auto" or is_packed(weights, settings):
+            return 1
+        tile = settings.target.vector_width if settings.core == "vector" else NARROWEST_TILE
+        most = tile // (self.shape[-1] // self.groups)
+        return max((count for count in range(2, most + 1) if self.groups % count == 0), default=1)
 
     def _depthwise(self) -> Tensor:
         x, weights = self.operands
@@ -51,6 +70,15 @@ class Convolution(Generated):
         taps = move_axis(reshape(weights, weights.shape[:-1]), 0, -1)
         terms = patches(x, self.windows) * taps
         return reduce(functions.add, terms, range(1 + rank, 1 + 2 * rank), keep=False, window=True)
+
+
+def _block_diagonal(weights: Array, groups: int, count: int) -> Array:
+    """[O, *kernel, C / groups] for groups that are `count` times as wide."""
+    parts = weights.reshape(groups // count, count, len(weights) // groups, -1, weights.shape[-1])
+    joined = np.zeros((*parts.shape[:-1], count, weights.shape[-1]), weights.dtype)
+    for member in range(count):
+        joined[:, member, ..., member, :] = parts[:, member]
+    return joined
 
 
 def _by_channels(

@@ -16,7 +16,7 @@ from ..launch import Array
 class Product(Generated):
     """[batch, M, K] times [batch, K, N]. Each core replaces it with a node of its own: see `cores.py`."""
 
-    foldable = True
+    foldable = sets_order = True
 
     def __init__(self, a: Tensor, b: Tensor, order: Shape | None = None) -> None:
         self.batch, self.m, self.k = a.shape

@@ -60,6 +60,7 @@ class Tensor(Operand):
     priority = 1
     inline: ClassVar[bool] = False  # whether `element` can compute it inside another kernel
     foldable: ClassVar[bool] = False  # whether `fold` can compute it on the host
+    sets_order: ClassVar[bool] = False  # whether its kernel is slow to store in any other order
     exact = False  # what follows would magnify its rounding; `precision.mark_exact` decides
     keeps_rounding = True  # whether half precision suits the result of its kernel; statistics say no
     _key: Key | None = None
@@ -74,6 +75,9 @@ class Tensor(Operand):
         self.order: Shape = tuple(range(self.rank) if order is None else order)
         self.size: int = math.prod(self.shape)
         self.label = current_label.get()
+        self.since_product: float = (
+            0 if self.sets_order else 1 + min((each.since_product for each in self.operands), default=math.inf)
+        )
         if any(size < 0 for size in self.shape):
             raise Invalid(f"the result would have the shape {self.shape}")
         if self.size > MAX_ELEMENTS:
@@ -285,9 +289,11 @@ def broadcast_index(index: Index, shape: Shape, operand_shape: Shape) -> Index:
 
 
 def inherited_order(shape: Shape, operands: Iterable[Tensor]) -> Shape | None:
-    """The order of the fullest operand that has an unusual one."""
-    plain = tuple(range(len(shape)))
-    unusual = [each for each in operands if each.rank == len(shape) and each.order != plain and not each.on_host]
+    """That of the nearest product, whose kernel will store the result. Else of the fullest with an unusual one."""
+    alike = [each for each in operands if each.rank == len(shape) and not each.on_host]
+    if made := [each for each in alike if each.since_product < math.inf and all(map(same, each.shape, shape))]:
+        return min(made, key=lambda each: each.since_product).order
+    unusual = [each for each in alike if each.order != tuple(range(len(shape)))]
     return max(unusual, key=lambda each: sum(map(same, each.shape, shape))).order if unusual else None
 
 

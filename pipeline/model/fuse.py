@@ -13,7 +13,7 @@ from ..kernels.builder import Generated, Group
 from ..kernels.language.expression import ZERO, Index, variables
 from ..kernels.language.sizes import same
 from ..kernels.language.tensor import Compute, Constant, Copy, Input, Map, Shape, Tensor, in_order
-from ..kernels.language.views import Rearranged, View
+from ..kernels.language.views import Concatenation, Rearranged, Reshape, View
 from ..kernels.quantized.matrix import PackedMatrix
 from ..kernels.reduce import Reduce
 
@@ -101,13 +101,15 @@ def _costs(nodes: Sequence[Tensor]) -> tuple[dict[Tensor, float], set[Tensor]]:
     """What computing an element costs from stored tensors on, and which nodes are just one value a row."""
     costs: dict[Tensor, float] = defaultdict(lambda: 1)
     statistics: set[Tensor] = set()
+    reshaped = {node.operands[0] for node in nodes if isinstance(node, Reshape) and not node.on_host}
 
     def fetched(node: Tensor) -> float:
         """A node that is sliced or gathered from is stored unless it is cheap, and is then a single read."""
         return costs[node] if costs[node] <= CHEAP else 1
 
     for node in nodes:
-        if isinstance(node, Generated):
+        # Through a reshape, as in a channel shuffle, every lane would choose its own part of a concatenation.
+        if isinstance(node, Generated) or (isinstance(node, Concatenation) and node in reshaped):
             costs[node] = math.inf
         elif isinstance(node, Compute):
             parts = list(node.formula.body.walk())
