@@ -17,8 +17,8 @@ from .language.expression import ZERO, Expr, Index, constant, replaced, symbol, 
 from .language.functions import Function
 from .language.sizes import ceil_div, decide, derive, largest_dividing, rough, same, static_factor, varies
 from .language.tensor import Tensor, settle
-from .language.types import BOOL, FLOAT, DType, c_type, is_float, register_type
-from .language.views import reshape
+from .language.types import BOOL, FLOAT, INT32, INT64, DType, c_type, is_float, register_type
+from .language.views import pad, permute, reshape
 from .launch import Array, Launch
 from .map import in_memory_order, vector_width
 from .target import Settings
@@ -28,6 +28,8 @@ UNROLLED_TRIPS = 25
 CPU_WORK = 16384  # elements for each work item
 CPU_KEPT = 1 << 18  # floats of a row's terms
 COSTLY = 8  # additions
+LONG_ROW = {"gpu": 1 << 15, "cpu": 1 << 18}  # elements, from which more launches pay
+PIECE = 4096
 
 
 class Reduce(Generated):
@@ -48,8 +50,28 @@ class Reduce(Generated):
         result = np.asarray(cast(np.ufunc, self.combine.numpy).reduce(array, self.axes, keepdims=True, initial=start))
         return result if result.dtype == object else result.astype(self.dtype)
 
+    def prepare(self, settings: Settings) -> Tensor:
+        """A few very long rows would leave most of the device idle, so their pieces are reduced first."""
+        x = self.operands[0]
+        reduced = [axis in self.axes for axis in x.order if not same(x.shape[axis], 1)]
+        if self.keeps_rounding or x.dtype not in (FLOAT, INT32, INT64) or reduced != sorted(reduced):
+            return self
+        rows, columns = self.size, math.prod(x.shape[axis] for axis in self.axes)
+        if not decide(_needs_pieces, rows, columns, settings.target.kind, settings.target.compute_units):
+            return self
+        count = ceil_div(columns, PIECE)
+        flat = reshape(permute(x, x.order), (rows, columns))
+        padded = pad(flat, (rows, count * PIECE), fill=identity(self.combine, x.dtype))
+        pieces = Reduce(self.combine, reshape(padded, (rows, count, PIECE)), (2,))
+        whole = reshape(Reduce(self.combine, pieces, (1,)), [self.shape[axis] for axis in x.order])
+        return permute(whole, [x.order.index(axis) for axis in range(x.rank)])
+
     def generate(self, job: Job) -> list[Launch]:
         return [_generate(job)]
+
+
+def _needs_pieces(rows: int, columns: int, kind: str, units: int) -> bool:
+    return 0 < 2 * rows <= units and columns >= LONG_ROW[kind]
 
 
 def identity(combine: Function, dtype: DType) -> float:

@@ -142,6 +142,21 @@ def test_winograd_convolves(shape, outputs, padding, tile, precision, tolerance)
     assert error(y, np.maximum(convolved(x, w, padding=padding) + bias[:, None, None], 0)) < tolerance
 
 
+@CPU
+@pytest.mark.parametrize(("channels", "outputs"), [(16, 16), (40, 24), (72, 136)])
+def test_winograd_with_few_weights_is_one_kernel_at_any_size(channels, outputs):
+    w, g = normal(outputs, channels, 3, 3), headrace.Graph()
+    x, skip = (g.input(name, ("n", "h", "w", c), layout="NHWC") for name, c in (("x", channels), ("skip", outputs)))
+    g.output("y", g.op("Relu", g.conv(x, w, padding=1) + skip), "NHWC")
+    with headrace.BlockingEngine.open(g, device="cpu") as engine:
+        for n, *image in [(1, 16, 16), (3, 29, 31), (2, 5, 83), (1, 57, 60)]:
+            batch = {"x": normal(n, *image, channels), "skip": normal(n, *image, outputs, seed=1)}
+            sums = np.moveaxis(convolved(np.moveaxis(batch["x"], -1, 1), w, padding=1), 1, -1)
+            assert error(engine.run(batch)["y"], np.maximum(sums + batch["skip"], 0)) < 3e-6
+            (launch,) = engine.plan(batch).launches
+            assert launch.variant.startswith("winograd")
+
+
 @pytest.mark.parametrize(("a", "b"), [((64, 96), (96, 64)), ((37, 51), (51, 19)), ((2, 9, 40), (2, 40, 70))])
 @pytest.mark.parametrize("constant", [False, True])
 def test_strassen_multiplies(a, b, constant):
@@ -265,11 +280,15 @@ def test_narrower_vectors_give_the_same_results(width, monkeypatch):
 
     monkeypatch.setattr("headrace.runner.Settings", narrowed)
     x, stem, window, mix = normal(2, 3, 40, 70), normal(24, 3, 3, 3), normal(24, 1, 3, 3), normal(48, 24, 3, 3)
+    last = normal(32, 48, 1, 1)
 
     def build(g, x):
         y = g.conv(g.conv(x, stem, stride=2), window, groups=24, stride=2)
-        return g.conv(y, mix, padding=1)
+        return g.conv(g.conv(y, mix, padding=1), last)
 
     y, variants = run(build, x, device="cpu", algorithm="winograd")
     assert all(name in variants for name in ("transpose", "chain", "winograd", f"6x{2 * width}"))
-    assert error(y, convolved(convolved(convolved(x, stem, 2), window, 2, groups=24), mix, padding=1)) < 5e-6
+    assert (
+        error(y, convolved(convolved(convolved(convolved(x, stem, 2), window, 2, groups=24), mix, padding=1), last))
+        < 5e-6
+    )

@@ -2,7 +2,12 @@
 
 import numpy as np
 import pytest
-from text_models import opened
+from text_models import each_kind, opened  # noqa: F401
+
+from headrace.kernels.contraction.product import matmul
+from headrace.kernels.language.tensor import Input, tensor
+from headrace.kernels.language.types import FLOAT
+from headrace.kernels.language.views import permute
 
 random = np.random.default_rng(0)
 
@@ -85,3 +90,31 @@ def test_a_softmax_over_the_queries_is_not_attention():
     expected = softmax((batch["q"].astype(float) @ batch["k"]).swapaxes(1, 2)).swapaxes(1, 2) @ batch["v"]
     found = kernels_of("s = MatMul(q, k) p = Softmax<axis=1>(s) y = MatMul(p, v)", batch, {}, expected)
     assert not any("attention" in kernel for kernel in found)
+
+
+LONG_ROWS = {
+    "y = ReduceSum(x)": lambda x: x.sum(keepdims=True),
+    "t = Transpose(x) y = ReduceMax(t)": lambda x: x.max(keepdims=True),
+    "m = ReduceMin(x) y = Sub(x, m)": lambda x: x - x.min(),
+    "r = Flatten<axis=0>(x) y = Softmax(r)": lambda x: softmax(x.reshape(1, -1)),
+    "r = Flatten<axis=0>(x) i = ArgMax<axis=1>(r) y = Cast<to=1>(i)": lambda x: x.reshape(1, -1).argmax(1)[None],
+}
+
+
+@pytest.mark.usefixtures("each_kind")
+@pytest.mark.parametrize("body", LONG_ROWS)
+def test_one_very_long_row_is_reduced_in_pieces(body):
+    with opened(body, {"x": normal(1, 503)}, free=[0]) as engine:
+        counts = []
+        for rows in (3, 601, 1024):
+            x = normal(rows, 503) - 9  # so that padding with zeros would show
+            np.testing.assert_allclose(engine.run(x)["y"], LONG_ROWS[body](x.astype(float)), rtol=2e-5)
+            counts.append(len(engine.plan(x).launches))
+        assert counts[0] < counts[1] == counts[2] or engine.device.compute_units == 1
+
+
+def test_a_residual_stream_keeps_the_layout_of_its_products():
+    """Not that of the transposed input that it starts from, in which a product would scatter its stores."""
+    x = permute(Input("x", (2, 32, 40), FLOAT), (0, 2, 1))
+    assert (x.order, (x * 2).order) == ((0, 2, 1), (0, 2, 1))
+    assert (x + matmul(x, tensor(normal(32, 32)))).order == (0, 1, 2)
