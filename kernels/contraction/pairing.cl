@@ -39,7 +39,7 @@ INLINE bool balance(vector_t (*rows)[PITCH / WIDTH], float *scales, float *terms
     const long third = THIRD(depth); \
     EACH_SUM(rows) c[i][j] = WEIGHT(PANEL_AT(panel, K + k0 / SLICE), j) - row_terms[tile * ROWS + i]; \
     ROLLED for (weight_t *stop = b + third * PANEL; b != stop; a++, b += PANEL) { \
-        PREFETCH_WEIGHTS; \
+        PREFETCH_AHEAD; \
         EACH_SUM(rows) c[i][j] += (a[i * PITCH] + WEIGHT(b + third * PANEL, j)) * (a[i * PITCH + third] + WEIGHT(b, j)); \
         {{ multiply("rows", "a[i * PITCH + 2 * third]", "WEIGHT(b + 2 * third * PANEL, j)") }} \
     } \

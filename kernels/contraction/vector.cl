@@ -48,7 +48,7 @@ vector_t c[{{ rows }}][VECTORS];
                     if (pairs[tile]) { MULTIPLY_IN_PAIRS({{ rows }}); }
 {% endif %}
                     ROLLED for (; b != end; a += 2, b += 2 * PANEL) {
-                        PREFETCH_WEIGHTS;
+                        PREFETCH_AHEAD;
                         {{ multiply(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
                         {{ multiply(rows, "a[i * PITCH + 1]", "WEIGHT(b + PANEL, j)") }}
                     }
@@ -66,9 +66,9 @@ vector_t c[{{ rows }}][VECTORS];
 #define weight_t const float
 {% endif %}
 {% if prefetches %}
-#define PREFETCH_WEIGHTS {% for line in range(prefetches) %}PREFETCH_FAR(ahead + {{ 64 * line }}), {% endfor %}ahead += pace
+#define PREFETCH_AHEAD {% for line in range(prefetches) %}PREFETCH_FAR(ahead + {{ 64 * line }}), {% endfor %}ahead += pace
 {% else %}
-#define PREFETCH_WEIGHTS
+#define PREFETCH_AHEAD
 {% endif %}
 
 KERNEL {
@@ -115,7 +115,12 @@ KERNEL {
 {% endif %}
             }
 {% endif %}
-{% if prefetches %}
+{% if fetches_rows %}
+            // The next block's rows lie side by side, and each slice and panel of this block fetches its share.
+            const int pace = {{ 3 if paired else 2 }} * ROWS * sizeof(*A) / panels + 1;
+            const long share = ((long)k0 * panels + (panel - first_panel) * depth) * rows / panels;
+            global const char *ahead = (global const char *)(A + row_start(batch, m0) + (long)rows * K + share);
+{% elif prefetches %}
             const bool wraps = panel + 1 == first_panel + panels && k0 + SLICE < K;
             global const char *ahead = (global const char *)(wraps ? PANEL_AT(first_panel, k0 + SLICE) : PANEL_AT(panel + 1, k0));
             const int pace = min({{ 64 * prefetches }}, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);

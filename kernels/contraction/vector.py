@@ -9,7 +9,7 @@ import numpy as np
 
 from ..builder import Job, Kernel
 from ..choices import Knob, choose
-from ..language.expression import Expr, variable, vector_variable
+from ..language.expression import ZERO, Expr, terms_of, variable, vector_variable
 from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
 from ..language.tensor import Copy, Packed, Tensor
 from ..language.types import FLOAT, HALF, DType
@@ -19,7 +19,7 @@ from ..precision import stored_type
 from ..quantized.matrix import packed_in
 from ..target import Settings, Target
 from . import pairing
-from .operands import operand_type
+from .operands import operand_type, run_length
 from .product import Product, Tiled
 from .rows import define_rows
 
@@ -205,6 +205,15 @@ class VectorProduct(Tiled):
         constants |= {"MAX_TILES": max_tiles, "MAX_PANELS": 1 if one_slice else max_panels}
         if packed:
             constants["WEIGHTS"] = kernel.pointer(b)
+        # The inner loop has room to prefetch one thing: the next weights or, if those stay in cache, the next rows.
+        first = kernel.element(self.operands[0], (batch, m, ZERO))
+        dense = first.kind == "read" and same(terms_of(first.args[0])[0].get(m, 0), self.k)
+        fetches_rows = streams and dense and same(run_length(self.operands[0]), self.k)
+        if fetches_rows:
+            kernel.define("row_start", "int batch, int m", first.args[0])
+            constants["A"], prefetches = first.data[0], 1 + layout.paired
+        else:
+            prefetches = 0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 6
         launch = kernel.launch(
             "contraction/vector.cl",
             [self.batch * down * across],
@@ -218,6 +227,7 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and weight_type == HALF,
             paired=layout.paired,
-            prefetches=0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 6,
+            fetches_rows=fetches_rows,
+            prefetches=prefetches,
         )
         return [launch]
