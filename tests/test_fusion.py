@@ -118,3 +118,15 @@ def test_a_residual_stream_keeps_the_layout_of_its_products():
     x = permute(Input("x", (2, 32, 40), FLOAT), (0, 2, 1))
     assert (x.order, (x * 2).order) == ((0, 2, 1), (0, 2, 1))
     assert (x + matmul(x, tensor(normal(32, 32)))).order == (0, 1, 2)
+
+
+@pytest.mark.usefixtures("each_kind")
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-6), ("fp16", 2e-3)])
+def test_a_gpu_multiplies_very_long_sums_in_pieces(precision, tolerance):
+    with opened("t = Transpose(x) y = MatMul(t, x)", {"x": normal(1, 21)}, free=[0], precision=precision) as engine:
+        for rows in (100, 9001, 16384):
+            x = normal(rows, 21)
+            expected = x.T.astype(float) @ x
+            assert np.linalg.norm(engine.run(x)["y"] - expected) < tolerance * np.linalg.norm(expected)
+        if engine.device.core != "vector":
+            assert engine.plan(x).launches[-1].variant.startswith("reduce")

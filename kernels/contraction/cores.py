@@ -11,6 +11,7 @@ from ..quantized.choice import is_packed, pack_product, pack_tables
 from ..target import Settings
 from . import few_rows, portable, tensor_cores, vector
 from .convolution import Convolution
+from .long_sums import has_long_sums, multiply_in_pieces
 from .product import Product
 from .strassen import multiply_by_strassen, suits_strassen
 from .winograd import choose_size, convolve_by_winograd
@@ -49,4 +50,6 @@ def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
         return packed
     if few_rows.suits(node, settings):
         return few_rows.prepare(node, settings)
+    if has_long_sums(node, settings):
+        return multiply_in_pieces(node)
     return multiply_by_strassen(node) if suits_strassen(node, settings) else core.prepare(node, settings)

@@ -30,4 +30,5 @@ def in_panels(weights: Tensor, tile: Tile, width: int) -> Tensor:
 
 def _pack(b: Array, panel: int, width: int) -> Array:
     starts = np.minimum(np.arange(0, round_up(b.shape[2], panel), width), b.shape[2] - width)
-    return b.take((starts[:, None] + np.arange(width)).reshape(-1, panel), axis=2).swapaxes(1, 2)
+    columns = (starts[:, None] + np.arange(width)).reshape(-1, panel)
+    return np.asarray(b.take(columns, axis=2)).swapaxes(1, 2)

@@ -135,8 +135,9 @@ class Tensor(Operand):
         if not self.on_host:
             raise Unsupported("a value that decides a shape is computed from the data")
         arrays: dict[Tensor, Array] = {}
-        for node in in_order([self]):
-            arrays[node] = node.fold(*(arrays[operand] for operand in node.operands))
+        with np.errstate(all="ignore"):  # infinities and NaNs are values like any other
+            for node in in_order([self]):
+                arrays[node] = node.fold(*(arrays[operand] for operand in node.operands))
         return arrays[self]
 
     def sizes(self) -> list[int]:
