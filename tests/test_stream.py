@@ -57,12 +57,20 @@ async def test_a_source_may_wait_for_the_last_result():
     assert y.item() == 32
 
 
-async def test_an_endless_source_is_read_only_a_little_ahead_and_may_be_left():
+@pytest.mark.parametrize("staged", [False, True])
+async def test_an_endless_source_is_read_only_a_little_ahead_and_may_be_left(staged, monkeypatch):
+    def accepted():
+        """On a GPU, a small batch stays in flight until the stream collects it."""
+        counts = engine.statistics()
+        return counts.completed + counts.in_flight
+
+    if staged:
+        use_staging_memory(monkeypatch)
     counter = itertools.count()
     async with Engine.open(encoder(), in_flight=2) as engine:
         async with engine.stream(map(tokens, counter)) as results:
             assert_right(await anext(results), tokens(0))
-            await until(lambda: engine.statistics().completed == 3)
+            await until(lambda: accepted() == 3)
         assert next(counter) == 3
         await until(lambda: engine.statistics().in_flight == 0)
         assert_right(await engine.run(tokens(1)), tokens(1))

@@ -3,11 +3,12 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from text_models import opened, run
 
 SMALL_FLOATS = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float4_e2m1fn"]
-SMALL_FLOATS += ["float6_e2m3fn", "float6_e3m2fn"] * hasattr(onnx.TensorProto, "FLOAT6E2M3")
+SMALL_FLOATS += ["float6_e2m3fn", "float6_e3m2fn"] * hasattr(ir.DataType, "FLOAT6E2M3")
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint32, np.int32, np.int64, np.uint64]
 OPSET = onnx.defs.onnx_opset_version()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -95,6 +95,9 @@ def _from_bytes(tensor: ir.TensorProtocol, data: Bytes) -> ir.TensorProtocol:
     if data.size != _byte_count(tensor):
         raise ValueError(f"got {data.size} bytes, expected {_byte_count(tensor)} for {dtype} of shape {shape}")
     data.flags.writeable = False
+    if dtype.bitwidth == 2:  # onnx-ir 1.0 unpacks these as if they had four bits
+        proto = onnx.TensorProto(data_type=dtype, dims=shape, raw_data=data.tobytes())
+        return ir.Tensor(onnx.numpy_helper.to_array(proto), dtype, name=tensor.name)
     if dtype.bitwidth < 8:
         return ir.PackedTensor(data, dtype, shape=shape, name=tensor.name)
     return ir.Tensor(data.view(dtype.numpy()).reshape(shape), dtype, name=tensor.name)
