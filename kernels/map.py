@@ -57,6 +57,10 @@ def generate_map(job: Job) -> list[Launch]:
     if target.kind == "cpu" and (launch := generate_transpose(job)):
         return [launch]
     axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
+    if target.kind == "cpu" and isinstance(root, Copy):
+        # Where whole rows move, they are read in order: a core waits less for scattered stores than for loads.
+        read = [axis for axis in root.operands[0].order if axis in axes]
+        axes = read if read[-1:] == axes[-1:] else axes
     width = vector_width(root, job.settings)
 
     # On a CPU, a row's last vector overlaps the one before it.

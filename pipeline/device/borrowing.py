@@ -20,9 +20,9 @@ _active: weakref.WeakSet["Borrowed"] = weakref.WeakSet()
 class Borrowed:
     """A buffer over an array, which it keeps alive. It starts at the aligned address just below, in the same page."""
 
-    def __init__(self, context: Any, array: Array) -> None:
-        self.array, self.offset = array, array.ctypes.data % ALIGNMENT
-        self.start, self.end = array.ctypes.data - self.offset, array.ctypes.data + array.nbytes
+    def __init__(self, context: Any, array: Array, address: int) -> None:
+        self.array, self.offset = array, address % ALIGNMENT
+        self.start, self.end = address - self.offset, address + array.nbytes
         memory = np.frombuffer(memoryview(ctypes.cast(self.start, _LARGEST).contents), np.uint8, self.end - self.start)
         self.buffer = cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, 0, memory)
 
@@ -53,5 +53,5 @@ def borrow(context: Any, port: Port, array: object) -> Borrowed | None:
     with _lock:
         if any(each.start < start + array.nbytes and start - start % ALIGNMENT < each.end for each in _active):
             return None
-        _active.add(borrowed := Borrowed(context, array))
+        _active.add(borrowed := Borrowed(context, array, start))
     return borrowed

@@ -136,7 +136,8 @@ class Slot:
             if binding.borrowable and self.device.is_cpu and not isinstance(binding, Passenger):
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
-            copy_all(_input_copies(plan, feed, memory), layout.input_bytes, self.device.copy_threads)
+            nbytes = layout.input_bytes - sum(each.array.nbytes for each in self._borrowed.values())
+            copy_all(_input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
             _status.pack_into(memory.data, layout.input_bytes, 0, 0, self._entropy.getrandbits(64))
             if not self._borrowed:
                 on_read()
