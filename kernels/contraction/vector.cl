@@ -65,8 +65,15 @@ vector_t c[{{ rows }}][VECTORS];
 {% else %}
 #define weight_t const float
 {% endif %}
-{% if prefetches %}
-#define PREFETCH_AHEAD {% for line in range(prefetches) %}PREFETCH_FAR(ahead + {{ 64 * line }}), {% endfor %}ahead += pace
+{% if fetches == "rows" %}
+#define PREFETCH_AHEAD PREFETCH_FAR(ahead), {{ "PREFETCH_FAR(ahead + 64), " if paired }}ahead += pace
+{% elif fetches == "weights" %}
+// Few rows use a panel up sooner. That is asked here, since a program for it would be a build at the first short batch.
+#define FEW_ROWS (M <= 64)
+#define PREFETCH_AHEAD \
+    PREFETCH_FAR(ahead); \
+    if (FEW_ROWS) UNROLL for (int line = 1; line < 6; line++) PREFETCH_FAR(ahead + 64 * line); \
+    ahead += pace
 {% else %}
 #define PREFETCH_AHEAD
 {% endif %}
@@ -115,15 +122,15 @@ KERNEL {
 {% endif %}
             }
 {% endif %}
-{% if fetches_rows %}
+{% if fetches == "rows" %}
             // The next block's rows lie side by side, and each slice and panel of this block fetches its share.
             const int pace = {{ 3 if paired else 2 }} * ROWS * sizeof(*A) / panels + 1;
             const long share = ((long)k0 * panels + (panel - first_panel) * depth) * rows / panels;
             global const char *ahead = (global const char *)(A + row_start(batch, m0) + (long)rows * K + share);
-{% elif prefetches %}
+{% elif fetches == "weights" %}
             const bool wraps = panel + 1 == first_panel + panels && k0 + SLICE < K;
             global const char *ahead = (global const char *)(wraps ? PANEL_AT(first_panel, k0 + SLICE) : PANEL_AT(panel + 1, k0));
-            const int pace = min({{ 64 * prefetches }}, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
+            const int pace = min(FEW_ROWS ? 6 * 64 : 64, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
 {% endif %}
             for (int tile = 0; tile < tiles; tile++) {
                 vector_t (*sums)[VECTORS] = all_sums[ONE_SLICE ? 0 : (panel - first_panel) * tiles + tile];

@@ -208,12 +208,11 @@ class VectorProduct(Tiled):
         # The inner loop has room to prefetch one thing: the next weights or, if those stay in cache, the next rows.
         first = kernel.element(self.operands[0], (batch, m, ZERO))
         dense = first.kind == "read" and same(terms_of(first.args[0])[0].get(m, 0), self.k)
-        fetches_rows = streams and dense and same(run_length(self.operands[0]), self.k)
-        if fetches_rows:
+        if streams and dense and same(run_length(self.operands[0]), self.k):
             kernel.define("row_start", "int batch, int m", first.args[0])
-            constants["A"], prefetches = first.data[0], 1 + layout.paired
+            constants["A"], fetches = first.data[0], "rows"
         else:
-            prefetches = 0 if not packed or (streams and same(self.batch, 1)) else 1 if self.m > 64 else 6
+            fetches = "weights" if packed and not (streams and same(self.batch, 1)) else ""
         launch = kernel.launch(
             "contraction/vector.cl",
             [self.batch * down * across],
@@ -227,7 +226,6 @@ class VectorProduct(Tiled):
             packed=packed,
             half_weights=packed and weight_type == HALF,
             paired=layout.paired,
-            fetches_rows=fetches_rows,
-            prefetches=prefetches,
+            fetches=fetches,
         )
         return [launch]
