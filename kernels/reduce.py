@@ -13,7 +13,7 @@ import numpy as np
 from .builder import Generated, Job, Kernel
 from .choices import Knob, choose
 from .language import functions
-from .language.expression import ZERO, Expr, Index, constant, replaced, symbol, vector_variable
+from .language.expression import ZERO, Expr, Index, constant, replaced, sliding_variable, symbol, vector_variable
 from .language.functions import Function
 from .language.sizes import ceil_div, decide, derive, largest_dividing, rough, same, static_factor, varies
 from .language.tensor import Tensor, settle
@@ -140,6 +140,9 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
     if target.kind == "cpu":
         if along and kept and not varies(columns) and columns < width:  # short rows, side by side
             row_width, column_width, trips = largest_dividing(rows, widths), 1, columns
+            row_width = width if row_width < 4 and rows >= 4 * width else row_width
+        elif not along and row_width < 4 and x.shape[kept[-1]] >= 2 * width:
+            row_width = width  # the last vector overlaps the one before it
         return Split(row_width, column_width, 1, 1, derive(cpu_steps, trips * width))
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
@@ -179,7 +182,7 @@ def _generate(job: Job) -> Launch:
     split = _choose_split(x, kept, rows, columns, vector_width(group.root, job.settings), job.settings)
     split = choose(SPLIT, group.label, (rows, columns, len(reductions)), split, lambda: _splits(split, job.settings))
     ragged = static_factor(columns) % split.column_width != 0
-    row = in_memory_order(vector_variable("row", rows, split.row_width), x, kept)
+    row = in_memory_order(sliding_variable("row", rows, split.row_width), x, kept)
 
     def index(column_width: int | None) -> Index:
         column = in_memory_order(vector_variable("column", columns, column_width), x, reduced) if column_width else {}
@@ -227,7 +230,7 @@ def _generate(job: Job) -> Launch:
     }
     return kernel.launch(
         "reduce.cl",
-        [ceil_div(rows // split.row_width, split.group_rows * split.steps)],
+        [ceil_div(ceil_div(rows, split.row_width), split.group_rows * split.steps)],
         [split.lanes * split.group_rows],
         constants,
         flops=x.size * (len(reductions) + 1),

@@ -25,6 +25,7 @@ from .language.tensor import Map, Tensor
 from .language.types import FLOAT, HALF, c_type
 from .launch import Launch
 from .map import MAX_GROUPS, vector_width
+from .planes import Planes, suits_planes
 from .reduce import Reduce, identity
 from .target import Settings, Target
 from .windows import Patches
@@ -37,7 +38,7 @@ Columns = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
 
 
 def choose_window(node: Tensor, settings: Settings) -> Tensor:
-    """A reduction of each window, with or without weights, as a `Window`. Other nodes are returned as they are."""
+    """A reduction of each window, with or without weights, with a kernel of its own. Other nodes stay as they are."""
     if not isinstance(node, Reduce) or node.dtype not in (FLOAT, HALF) or node.size == 0:
         return node
     terms = node.operands[0]
@@ -46,9 +47,13 @@ def choose_window(node: Tensor, settings: Settings) -> Tensor:
     if not isinstance(view, Patches) or view.fill != identity(node.combine, node.dtype):
         return node
     rank, channels = len(view.windows.kernel), view.shape[-1]
-    if node.axes != tuple(range(1 + rank, 1 + 2 * rank)) or varies(channels, *view.windows.kernel):
+    if node.axes != tuple(range(1 + rank, 1 + 2 * rank)) or varies(*view.windows.kernel):
         return node
-    if any(each.shape != view.shape[1 + rank :] for each in weights) or view.windows.kernel[-1] > MAX_TAPS:
+    if any(each.shape != view.shape[1 + rank :] for each in weights):
+        return node
+    if suits_planes(view, settings):
+        return Planes(node, view, weights)
+    if varies(channels) or view.windows.kernel[-1] > MAX_TAPS:
         return node
     whole_vectors = channels >= 4 if settings.target.kind == "cpu" else channels % 4 == 0
     return Window(node, view, weights) if whole_vectors else node

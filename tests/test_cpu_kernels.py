@@ -292,3 +292,48 @@ def test_narrower_vectors_give_the_same_results(width, monkeypatch):
         error(y, convolved(convolved(convolved(convolved(x, stem, 2), window, 2, groups=24), mix, padding=1), last))
         < 5e-6
     )
+
+
+@CPU
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "dilation"),
+    [(1, (3, 3), 1, 1), (3, (5, 2), 2, 1), (2, (1, 13), 3, 2), (12, (4, 4), 2, 3)],
+)
+def test_a_filter_runs_along_the_lines_of_planes_of_any_size(channels, kernel, stride, dilation):
+    w, g = normal(channels, 1, *kernel), headrace.Graph()
+    x = g.input("x", ("n", channels, "h", "w"))
+    g.output("y", g.conv(x, w, stride=stride, padding=2, dilation=dilation, groups=channels, activation="relu"))
+    with headrace.BlockingEngine.open(g, device="cpu") as engine:
+        for n, *image in [(1, 7, 21), (2, 9, 50), (1, 131, 132), (2, 70, 397)]:
+            x = normal(n, channels, *image)
+            expected = np.maximum(convolved(x, w, stride, 2, dilation, channels), 0)
+            np.testing.assert_allclose(engine.run(x)["y"], expected, atol=1e-5)
+        assert [launch.variant for launch in engine.plan(x).launches] == ["window planes"]
+
+
+@CPU
+@pytest.mark.parametrize("shape", [(2, 3, 5, 4), (1, 8, 67, 133), (3, 2, 3), (2, 1, 1031)])
+def test_pooling_of_planes_ignores_the_padding(shape):
+    x, rank = normal(*shape) - 5, len(shape) - 2
+    y, variants = run(
+        lambda g, x: g.op("MaxPool", x, kernel_shape=[3] * rank, strides=[2] * rank, pads=[1] * 2 * rank),
+        x,
+        device="cpu",
+    )
+    padded = np.pad(x, [(0, 0)] * 2 + [(1, 1)] * rank, constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, [3] * rank, range(2, 2 + rank))
+    np.testing.assert_array_equal(y, windows.max(tuple(range(-rank, 0)))[:, :, *[slice(None, None, 2)] * rank])
+    assert variants == "window planes"
+
+
+@CPU
+@pytest.mark.parametrize("axis", [1, 3])
+def test_rows_side_by_side_need_not_fill_whole_vectors(axis):
+    g = headrace.Graph()
+    g.output("y", g.op("Softmax", g.input("x", ("n", 5, "h", "w") if axis == 1 else ("n", "c", "h", 5)), axis=axis))
+    with headrace.BlockingEngine.open(g, device="cpu") as engine:
+        for n, h, w in [(1, 1, 3), (3, 7, 33), (2, 65, 67)]:
+            x = np.moveaxis(normal(n, h, w, 5), -1, axis)
+            powers = np.exp(x.astype(float))
+            np.testing.assert_allclose(engine.run(x)["y"], powers / powers.sum(axis, keepdims=True), rtol=1e-5)
+        assert not engine.plan(x).launches[0].variant.startswith("reduce 1x1")

@@ -11,7 +11,7 @@ from ..language import functions
 from ..language.expression import Index
 from ..language.sizes import round_up, same
 from ..language.tensor import Copy, Packed, Tensor
-from ..language.types import DType
+from ..language.types import FLOAT, DType
 from ..language.views import View, move_axis, pad, permute, replace, reshape
 from ..launch import Array
 from ..quantized.choice import is_packed
@@ -40,7 +40,8 @@ class Convolution(Generated):
     def as_product(self, chunk: int, settings: Settings) -> Tensor:
         """For a core that reads `chunk` bytes of K at a time."""
         (x, weights), windows, groups = self.operands, self.windows, self.groups
-        if same(weights.shape[-1], 1) and groups > 1:
+        is_filter = settings.core == "vector" and self.shape[-1] < 4 and self.dtype == FLOAT  # of a grey image
+        if same(weights.shape[-1], 1) and (groups > 1 or is_filter):
             return self._depthwise()
         if (count := self._groups_to_join(settings)) > 1:
             shape = (*weights.shape[:-1], count * weights.shape[-1])

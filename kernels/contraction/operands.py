@@ -61,9 +61,13 @@ def run_length(x: Tensor) -> int:
     return next(length for length in lengths if is_contiguous(x, length))
 
 
+def lacks_channel_runs(x: Tensor) -> bool:
+    """Whether neighbours along its last axis are not neighbours in memory."""
+    return not x.known and run_length(x) < min(4, static_factor(x.shape[-1]))
+
+
 def channels_last(x: Tensor) -> Tensor:
-    """`x`, copied if neighbours along its last axis are not neighbours in memory."""
-    return x if x.known or run_length(x) >= min(4, static_factor(x.shape[-1])) else Copy(x)
+    return Copy(x) if lacks_channel_runs(x) else x
 
 
 def unchanged(array: Array) -> Array:
