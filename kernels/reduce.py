@@ -141,8 +141,8 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
         if along and kept and not varies(columns) and columns < width:  # short rows, side by side
             row_width, column_width, trips = largest_dividing(rows, widths), 1, columns
             row_width = width if row_width < 4 and rows >= 4 * width else row_width
-        elif not along and row_width < 4 and x.shape[kept[-1]] >= 2 * width:
-            row_width = width  # the last vector overlaps the one before it
+        elif not along and row_width < 4:  # most vectors lie within a line, and the last overlaps the one before it
+            row_width = next((each for each in reversed(widths[1:]) if x.shape[kept[-1]] >= 2 * each), row_width)
         return Split(row_width, column_width, 1, 1, derive(cpu_steps, trips * width))
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
