@@ -61,7 +61,7 @@ def feed_of(interface: str, file: Path, options: dict[str, Any], stack: ExitStac
         from . import server  # needs Triton's client
 
         client = stack.enter_context(server.serving(file, flags(options)))
-        return partial(server.over_http, client, file.stem)
+        return partial(server.one_at_a_time, client, file.stem)
     engine = stack.enter_context(headrace.BlockingEngine.open(network() if interface == "Graph" else file, **options))
     return partial(map, engine.run)
 

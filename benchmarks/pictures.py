@@ -53,7 +53,8 @@ def draw_trace(file: Path) -> str:
     for place, (kind, colour) in enumerate(COLOURS.items()):
         parts += [_bar(left + 100 * place, 2, 13, colour), _text(left + 100 * place + 18, 13, kind)]
     for line, (slot, on_device) in enumerate(lines, 1):
-        parts.append(_text(left - 8, line * ROW + 11, f"slot {slot - 1}, {'device' if on_device else 'host'}", "end"))
+        name = f"slot {slot - 1}, {'device' if on_device else 'host'}" if slot else "weights"
+        parts.append(_text(left - 8, line * ROW + 11, name, "end"))
     for event in events:
         first, last = max(event["ts"] - start, 0), min(event["ts"] + event["dur"] - start, TRACE_MS * 1000)
         if first < last:

@@ -35,24 +35,30 @@ def serving(model: Path, flags: Iterable[str]) -> Iterator[triton.InferenceServe
             server.terminate()
 
 
+def _inputs(batch: Batch) -> list[triton.InferInput]:
+    return [
+        triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in batch.items()
+    ]
+
+
+def _outputs(result: triton.InferResult) -> Batch:
+    return {entry["name"]: result.as_numpy(entry["name"]) for entry in result.get_response()["outputs"]}
+
+
+def one_at_a_time(client: triton.InferenceServerClient, model: str, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """For short requests, since the client sleeps for 10 ms in each `async_infer`."""
+    return (_outputs(client.infer(model, _inputs(batch))) for batch in batches)
+
+
 def over_http(client: triton.InferenceServerClient, model: str, batches: Iterable[Batch]) -> Iterator[Batch]:
     """The outputs of each batch, with several requests under way."""
     pending: deque[triton.InferAsyncRequest] = deque()
-
-    def oldest() -> Batch:
-        result = pending.popleft().get_result()
-        return {entry["name"]: result.as_numpy(entry["name"]) for entry in result.get_response()["outputs"]}
-
     for batch in batches:
-        inputs = [
-            triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-            for name, array in batch.items()
-        ]
-        pending.append(client.async_infer(model, inputs))
+        pending.append(client.async_infer(model, _inputs(batch)))
         if len(pending) == CONNECTIONS:
-            yield oldest()
-    while pending:
-        yield oldest()
+            yield _outputs(pending.popleft().get_result())
+    yield from (_outputs(request.get_result()) for request in pending)
 
 
 def in_process(engine: headrace.BlockingEngine, batches: Iterable[Batch]) -> Iterator[Batch]:
