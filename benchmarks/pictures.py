@@ -29,8 +29,13 @@ def _rule(x: float, rows: int, label: str) -> str:
 
 
 def draw_ratios(files: Sequence[Path]) -> str:
-    """A bar for each row that `speed --json` saved."""
-    rows = [row for file in files for row in json.loads(file.read_text()) if row["value"] and row["group"]]
+    """A bar for each row that `speed --json` saved, after the name of its file."""
+    rows = [
+        row | {key: f"{file.stem} {row[key]}" for key in ("name", "group")}
+        for file in files
+        for row in json.loads(file.read_text())
+        if row["value"] and row["group"]
+    ]
     groups = [row["group"] for row in rows]
     rows.sort(key=lambda row: groups.index(row["group"]))
     scale = (WIDTH - LABELS - 50) / max(2, *(row["value"] for row in rows))
