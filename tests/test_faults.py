@@ -12,7 +12,7 @@ from engines import assert_right, encoder, lane_threads, run_all, tokens, use_st
 
 import headrace
 from headrace import BlockingEngine, Engine
-from headrace.device import binding
+from headrace.device import binding, programs
 from headrace.device.driver import cl
 
 # Where each kind of call is made, and whether it is the staged transfer that makes it.
@@ -80,10 +80,13 @@ def test_a_failed_call_to_the_driver_fails_one_batch_and_the_engine_goes_on(kind
     assert victim > 0
 
 
-def test_a_failed_build_fails_the_call_and_is_tried_again(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("owner", "name"), [(programs, "new_program"), (cl._cl._Program, "_build"), (programs, "binary_of")]
+)
+def test_a_failed_build_fails_the_call_and_is_tried_again(owner, name, monkeypatch, tmp_path):
     with BlockingEngine.open(encoder(), cache_dir=tmp_path) as engine:
         with monkeypatch.context() as patch:
-            fail(patch, cl._cl._Program, "_build", lambda _: True)
+            fail(patch, owner, name, lambda _: True)
             with pytest.raises(headrace.DeviceError, match="building kernel"):
                 engine.run(tokens(0))
         assert_right(engine.run(tokens(0)), tokens(0))
