@@ -277,6 +277,7 @@ class Kernel:
         flops: int = 0,
         variant: str = "",
         hopper: int = 0,
+        local_bytes: int | None = None,
         **options: Any,
     ) -> Launch:
         """`constants` become macros, and may be varying sizes. `options` go to Jinja, and must be hashable."""
@@ -299,7 +300,7 @@ class Kernel:
         )
         return Launch(
             label=self.group.label,
-            source=Source(f"{name}_kernel", text, hopper),
+            source=Source(f"{name}_kernel", text, hopper, local_bytes),
             global_size=tuple(count * size for count, size in zip(groups, group_size, strict=True)),
             local_size=tuple(group_size),
             memory=tuple(self._pointers),
@@ -320,6 +321,8 @@ class Kernel:
         )
 
 
-@lru_cache(maxsize=4096)
-def _render(template: str, **options: Any) -> str:
+def render(template: str, **options: Any) -> str:
     return _templates.get_template(template).render(options) + "\n"
+
+
+_render = lru_cache(maxsize=4096)(render)

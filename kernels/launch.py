@@ -39,10 +39,11 @@ class Block:
     counted from 1, of a check that the data failed, and the second when a value overflows half precision.
     Two more follow, which are drawn at random for each run.
     A `carried` block passes between the stages of a batch, so it is a buffer of its own, outside the arena.
+    A `table` tells a relay what to run, and is uploaded with the inputs.
     """
 
     name: str
-    role: Literal["input", "output", "scratch", "status", "carried"]
+    role: Literal["input", "output", "scratch", "status", "carried", "table"]
     nbytes: int
     image: Image | None = None  # a scratch block may be an image, which is outside the arena too
 
@@ -66,6 +67,8 @@ class Source:
     # Not 0 if it has instructions hidden behind "//90a ", which need the PTX retargeted to sm_90a. Its registers
     # are then limited so that this many groups fit on a compute unit.
     hopper: int = 0
+    # None unless it can be a leg of a relay. For that it takes local memory only through LOCAL, and at most this much.
+    local_bytes: int | None = None
 
 
 @dataclass(frozen=True)

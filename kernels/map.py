@@ -121,4 +121,5 @@ def _launch(
     constants = {"COLUMNS": columns, "VECTORS": rows * per_row, "WIDTH": width, "STEPS": deal.steps, "ONE_ROW": one_row}
     items = [ceil_div(rows * per_row, deal.steps)] if len(deal.group) == 1 else [per_row, rows]
     groups = list(map(ceil_div, items, deal.group))
-    return kernel.launch("map.cl", groups, deal.group, constants, ragged=ragged, short=short, flat=len(groups) == 1)
+    flat = len(groups) == 1
+    return kernel.launch("map.cl", groups, deal.group, constants, local_bytes=0, ragged=ragged, short=short, flat=flat)

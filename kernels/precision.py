@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .language.functions import divide, exp, maximum, minimum
+from .language.sizes import same
 from .language.tensor import Compute, Copy, Input, Map, Packed, Tensor, in_order
 from .language.types import BOOL, FLOAT, HALF, HALF_MAX, DType, is_float, register_type
 from .language.views import View
@@ -131,6 +132,18 @@ def fits_half(x: Tensor) -> bool:
 
 def _is_half_table(x: Tensor) -> bool:
     return x.size >= LARGE_TABLE and fits_half(x)
+
+
+def without_division(x: Tensor) -> Tensor:
+    """Many values that have half precision's error already are multiplied by their shared divisor's inverse."""
+    if not (isinstance(x, Map) and x.function is divide and x.dtype == FLOAT and traits(x).rounded):
+        return x
+    top, bottom = x.operands
+    if same(bottom.size, x.size):
+        return x
+    inverse = 1 / bottom
+    inverse.exact = not inverse.known  # that of a large number would be subnormal as a half
+    return top * inverse
 
 
 def stored_type(x: Tensor, settings: Settings) -> DType:

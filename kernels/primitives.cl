@@ -1,7 +1,6 @@
 // NVIDIA's tensor cores, through inline PTX. An address is a uint in local memory. A fragment's layout over
 // the 32 lanes of a warp is PTX's own. The tests hold a plain OpenCL C version of this file.
-#define DECLARE_LOCAL(bytes) local uchar memory[(bytes) + 1024] __attribute__((aligned(16))); \
-    const uint shared = ((uint)(size_t)memory + 1023) & ~1023u
+#define DECLARE_LOCAL(bytes) LOCAL(uint4, memory, ((bytes) + 1024) / 16); const uint shared = ((uint)(size_t)memory + 1023) & ~1023u
 
 // Starts copying 16 bytes, or zeros if not `inside`. Copies are committed in groups, which end in order.
 // What this compute unit will read again is `reused`, and kept in L1.
@@ -43,21 +42,32 @@ INLINE float fast_exp2(float x) {
 #define from_lane_xor(to, value, mask) asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(to) : "f"(value), "r"(mask))
 {% if wgmma_columns is defined and wgmma_columns %}
 {% set count = wgmma_columns // 2 %}
+{% macro names(first, count) %}{ {% for i in range(first, first + count) %}%{{ i }}{{ "" if loop.last else ", " }}{% endfor %} }{% endmacro %}
+{% macro operands(count) %}{% for i in range(count) %}"+f"((s)[{{ i }}]){{ "" if loop.last else ", " }}{% endfor %}{% endmacro %}
 
 // Four warps add a 64 x {{ wgmma_columns }} product to `sums`, over 32 bytes of K, in the background. Operands in local memory
-// have rows of 128 bytes, swizzled. "//90a " hides an instruction from the compiler until the PTX is retargeted.
-#define DESCRIPTOR(address) as_ulong((uint2)(((address) & 0x3FFFF) >> 4 | 1u << 16, 64u | 1u << 30))
-#define SUM_NAMES "{ {% for i in range(count) %}%{{ i }}{{ "" if loop.last else ", " }}{% endfor %} }"
-#define SUM_OPERANDS(s) {% for i in range(count) %}"+f"((s)[{{ i }}]){{ "" if loop.last else ", " }}{% endfor %}
+// have rows of SPAN bytes, swizzled. "//90a " hides an instruction from the compiler until the PTX is retargeted.
+// Unless `adds`, the sums start again from zero.
+#define DESCRIPTOR(address, block) as_ulong((uint2)(((address) & 0x3FFFF) >> 4 | (block) << 12, SPAN / 2 | 128u / SPAN << 30))
+#define SUM_OPERANDS(s) {{ operands(count) }}
+#define FRAGMENT(a) "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3])
 
-#define wgmma_half(sums, a, b) asm volatile( \
-    "//90a wgmma.mma_async.sync.aligned.m64n{{ wgmma_columns }}k16.f32.f16.f16 " SUM_NAMES ", %{{ count }}, %{{ count + 1 }}, 1, 1, 1, 0, 0;" \
-    : SUM_OPERANDS(sums) : "l"(DESCRIPTOR(a)), "l"(DESCRIPTOR(b)))
-// Here A is in registers, and the sums start again from zero unless `adds`.
+#define wgmma_half(sums, a, b, adds) asm volatile( \
+    "//90a wgmma.mma_async.sync.aligned.m64n{{ wgmma_columns }}k16.f32.f16.f16 {{ names(0, count) }}, %{{ count }}, %{{ count + 1 }}, " #adds ", 1, 1, 0, 0;" \
+    : SUM_OPERANDS(sums) : "l"(DESCRIPTOR(a, 16)), "l"(DESCRIPTOR(b, 16)))
+// Here A is in registers.
 #define wgmma_tf32(sums, a, b, adds) asm volatile( \
-    "//90a wgmma.mma_async.sync.aligned.m64n{{ wgmma_columns }}k8.f32.tf32.tf32 " SUM_NAMES \
-    ", { {% for i in range(4) %}%{{ count + i }}{{ "" if loop.last else ", " }}{% endfor %} }, %{{ count + 4 }}, " #adds ", 1, 1;" \
-    : SUM_OPERANDS(sums) : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "l"(DESCRIPTOR(b)))
+    "//90a wgmma.mma_async.sync.aligned.m64n{{ wgmma_columns }}k8.f32.tf32.tf32 {{ names(0, count) }}, {{ names(count, 4) }}, %{{ count + 4 }}, " #adds ", 1, 1;" \
+    : SUM_OPERANDS(sums) : FRAGMENT(a), "l"(DESCRIPTOR(b, 16)))
+{% if transposed_columns is defined %}
+{% set count = transposed_columns // 2 %}
+// So it is here, and B has a row for each of 16 K. Its {{ transposed_columns }} columns lie in runs of SPAN bytes, `block` bytes apart.
+#define wgmma_half_transposed(sums, a, b, block) asm volatile( \
+    "//90a wgmma.mma_async.sync.aligned.m64n{{ transposed_columns }}k16.f32.f16.f16 {{ names(0, count) }}, {{ names(count, 4) }}, %{{ count + 4 }}, 1, 1, 1, 1;" \
+    : TRANSPOSED_OPERANDS(sums) : FRAGMENT(a), "l"(DESCRIPTOR(b, block)))
+#define TRANSPOSED_OPERANDS(s) {{ operands(count) }}
+#define pin_transposed_sums(sums) asm volatile("" : TRANSPOSED_OPERANDS(sums) :: "memory")
+{% endif %}
 #define show_copies_to_wgmma() asm volatile("fence.proxy.async.shared::cta;" ::: "memory")
 #define begin_wgmma() asm volatile("//90a wgmma.fence.sync.aligned;" ::: "memory")
 #define commit_wgmma() asm volatile("//90a wgmma.commit_group.sync.aligned;" ::: "memory")

@@ -17,7 +17,7 @@ KERNEL {
 {% endif %}
 {% set shuffles = ptx and along and split.lanes <= 32 and split.lanes * split.group_rows >= 32 %}
 {% for kind, _ in kinds if split.lanes > 1 %}
-    local {{ vector(kind, split.row_width) }} partials{{ loop.index0 }}[LANES * GROUP_ROWS];
+    LOCAL({{ vector(kind, split.row_width) }}, partials{{ loop.index0 }}, LANES * GROUP_ROWS);
 {% endfor %}
     for (int step = 0; step < STEPS; step++) {
         const int wanted = ((get_group_id(0) * STEPS + step) * GROUP_ROWS + place) * ROW_WIDTH;

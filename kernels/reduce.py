@@ -15,7 +15,7 @@ from .choices import Knob, choose
 from .language import functions
 from .language.expression import ZERO, Expr, Index, constant, replaced, sliding_variable, symbol, vector_variable
 from .language.functions import Function
-from .language.sizes import ceil_div, decide, derive, largest_dividing, rough, same, static_factor, varies
+from .language.sizes import ceil_div, decide, derive, largest_dividing, rough, round_up, same, static_factor, varies
 from .language.tensor import Tensor, settle
 from .language.types import BOOL, FLOAT, INT32, INT64, DType, c_type, is_float, register_type
 from .language.views import pad, permute, reshape
@@ -218,6 +218,7 @@ def _generate(job: Job) -> Launch:
         kernel.define_store(f"finish{name}", parameters, at, value, width)
 
     trips = ceil_div(columns // split.column_width, split.lanes)
+    partials = split.lanes * split.group_rows * split.row_width if split.lanes > 1 else 0
     constants = {
         "ROWS": rows,
         "COLUMNS": columns,
@@ -235,6 +236,7 @@ def _generate(job: Job) -> Launch:
         constants,
         flops=x.size * (len(reductions) + 1),
         variant=f"reduce {split.row_width}x{split.column_width}, {split.lanes} lanes",
+        local_bytes=sum(round_up(partials * max(4, each.dtype.itemsize), 128) for each in reductions),
         kinds=tuple((c_type(each.dtype), each.dtype == BOOL) for each in reductions),
         split=replace(split, steps=1),  # which may vary, and is a macro
         along=not kept or (bool(reduced) and x.order.index(reduced[-1]) > x.order.index(kept[-1])),

@@ -9,6 +9,7 @@ from .choices import Knob, choose
 from .contraction.operands import channels_last
 from .language import functions
 from .language.expression import (
+    TRUE,
     Expr,
     Index,
     all_of,
@@ -20,7 +21,7 @@ from .language.expression import (
     vector_variable,
     within,
 )
-from .language.sizes import ceil_div, largest_dividing, round_up, varies
+from .language.sizes import ceil_div, decide, largest_dividing, round_up, varies
 from .language.tensor import Map, Tensor
 from .language.types import FLOAT, HALF, c_type
 from .launch import Launch
@@ -64,6 +65,14 @@ def choose_strip(length: int, longest: int) -> int:
     if varies(length):
         return longest if length >= longest else 1
     return min(range(min(length, longest), 0, -1), key=lambda strip: round_up(length, strip) * (1 + 2 / strip))
+
+
+SMALL = 256
+FOLD = True
+
+
+def _leaves_lanes_idle(vectors: int, units: int) -> bool:
+    return vectors <= SMALL * units
 
 
 def _strips(strip: int, length: int) -> list[int]:
@@ -122,7 +131,8 @@ class Window(Generated):
             strip, channel = choose_strip(length, 8), sliding_variable
         else:
             width = largest_dividing(channels, (4, max(4, vector_width(job.group.root, job.settings))))
-            strip, channel = choose_strip(length, 32 // width), vector_variable
+            is_small = decide(_leaves_lanes_idle, self.size // width, target.compute_units)
+            strip, channel = 1 if is_small else choose_strip(length, 32 // width), vector_variable
 
         site = job.group.label, (*self.shape, *windows.kernel, *windows.strides)
         strip = choose(STRIP, *site, strip, lambda: _strips(strip, length))
@@ -131,10 +141,14 @@ class Window(Generated):
         row = unflatten(variable("row", math.prod(outer_taps)), outer_taps)
         x, c = variable("x", length - strip + 1), channel("c", channels, width)
         *positions, first = windows.positions([*line, x], [*row, constant(0)])
-        kernel.define("is_inside", "int line, int row", all_of(map(within, positions, source.shape[1:])))
+        # A CPU skips a row that is outside. A GPU must not branch, or it would wait for each row in turn.
+        row_inside = all_of(map(within, positions, source.shape[1:]))
+        skips = target.kind == "cpu" or not FOLD
+        kernel.define("is_inside", "int line, int row", row_inside if skips else TRUE)
         columns = self.define_arithmetic(kernel, strip, c, width)
         for column, _ in columns:
             at, inside = (batch, *positions, first + column, c), within(first + column, source.shape[-2])
+            inside = inside if skips else inside & row_inside
             value = functions.where(inside, kernel.element(source, at, guard=inside), self.start)
             kernel.define(f"load{column}", "int line, int row, int x, int c", value, width)
         kernel.define_epilogue("int line, int x, int c", lambda _: self.result_index(c), [width])
@@ -153,6 +167,7 @@ class Window(Generated):
             constants,
             flops=self.flops,
             variant=f"window {strip}x{width}",
+            local_bytes=0,
             columns=columns,
             weighted=bool(weights),
             width=width,

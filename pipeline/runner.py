@@ -20,6 +20,7 @@ from headrace.device.transfer import OutputPool
 from headrace.errors import DeviceError, InputError, ModelError
 from headrace.kernels.choices import Choices
 from headrace.kernels.launch import PIXEL, Array, Lowered
+from headrace.kernels.relay import has_relays
 from headrace.kernels.target import Settings
 from headrace.limits import check_shape
 from headrace.model import rows
@@ -54,7 +55,7 @@ class Runner:
         # Beside a GPU, some cores are left for the threads that drive it.
         threads = min(copying.MOST_THREADS, options.threads or copying.CORES)
         threads = threads if target.kind == "cpu" else min(threads, max(1, copying.CORES * 3 // 4))
-        self.device = Device(connection, cache, threads, is_limited=limit is not None)
+        self.device = Device(connection, cache, threads, is_limited=limit is not None, may_relay=has_relays(target, core))
         self._residency = None if limit is None else Residency(self.device, limit)
         weakref.finalize(self, self.device.conveyor.release).atexit = False  # the device outlives it, for statistics
         self.pool = OutputPool(self.device)
@@ -103,7 +104,7 @@ class Runner:
         program, signature = self.program, self._signature(arrays)
 
         def load(choices: Choices) -> Executable:
-            return self.device.load(self._planned(program.lower(signature, choices)), program, signature)
+            return self.device.load(self._planned(program.lower(signature, choices), timed=True), program, signature)
 
         with self._preparing, brief_turns():
             self._tuner.measure(
@@ -150,12 +151,14 @@ class Runner:
             return executable
 
     def _plan(self, program: Program, signature: Hashable) -> Plan:
-        return self._planned(self._tuner.lower(program, signature))
+        return self._planned(self._tuner.lower(program, signature), timed=self._options.profile)
 
-    def _planned(self, lowered: Lowered) -> Plan:
+    def _planned(self, lowered: Lowered, *, timed: bool) -> Plan:
+        """A plan that is `timed` gives each kernel a launch, and so an event, of its own."""
         # A run that overflows is repeated from its staged inputs, which a unified device stages in the arena.
         keep_inputs = self._settings.half and self.device.connection.unified
-        return make_plan(lowered, self._settings.target, self._options.queues, keep_inputs=keep_inputs)
+        target, queues, may_relay = self._settings.target, self._options.queues, self.device.may_relay and not timed
+        return make_plan(lowered, target, queues, keep_inputs=keep_inputs, may_relay=may_relay)
 
     def _kept(self, key: Hashable) -> Executable | None:
         try:

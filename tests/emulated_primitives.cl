@@ -1,6 +1,7 @@
 // kernels/primitives.cl in plain OpenCL C, so that a CPU can check the tiling and edges of tensor-core kernels.
 // Lanes exchange fragments through local memory, between barriers, so a whole group must call each together.
-#define DECLARE_LOCAL(bytes) local uchar memory[bytes] __attribute__((aligned(16))); local uint exchange[THREADS][6]; \
+#define DECLARE_LOCAL(bytes) LOCAL(uint4, chunks, (bytes) / 16); LOCAL(uint, exchanged, THREADS * 6); \
+    local uchar *memory = (local uchar *)chunks; local uint (*exchange)[6] = (local uint (*)[6])exchanged; \
     const uint shared = 0; \
     for (uint at = get_local_id(0); at < (bytes); at += THREADS) memory[at] = 0xFF; /* NaN */ \
     barrier(CLK_LOCAL_MEM_FENCE)
@@ -65,13 +66,11 @@ INLINE uint pack_halves(float low, float high) {
     to = as_float(exchange[get_local_id(0) ^ (mask)][0]); } while (0)
 {% if wgmma_columns is defined and wgmma_columns %}
 
-// The 128-byte swizzle works on the address: bits 7 to 9 flip bits 4 to 6.
-APART uint swizzled_word(local uchar *memory, uint start, int row, int word) {
-    const uint address = start + row * 128 + word * 4;
-    return *(local uint *)(memory + (address ^ (address >> 7 & 7) << 4));
-}
+// The swizzle works on the address: bits from 7 on flip as many from 4 on as number the chunks of a row.
+APART local uchar *swizzled(local uchar *memory, uint address, int span) { return memory + (address ^ (address >> 7) % (span / 16) << 4); }
+#define swizzled_word(memory, start, row, word) *(local uint *)swizzled(memory, (start) + (row) * span + (word) * 4, span)
 
-APART void multiply_block(local uchar *memory, local uint (*warp)[6], float *sums, uint a, uint b, int halves, int adds) {
+APART void multiply_block(local uchar *memory, local uint (*warp)[6], float *sums, uint a, uint b, int halves, int adds, int span) {
     for (int i = 0; i < {{ wgmma_columns // 2 }}; i++) {
         const int row = get_local_id(0) / 32 % 4 * 16 + LANE / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + LANE % 4 * 2 + i % 2;
         if (!adds) sums[i] = 0;
@@ -81,9 +80,25 @@ APART void multiply_block(local uchar *memory, local uint (*warp)[6], float *sum
         }
     }
 }
-#define wgmma_half(sums, a, b) multiply_block(memory, exchange, sums, a, b, 1, 1)
+#define wgmma_half(sums, a, b, adds) multiply_block(memory, exchange, sums, a, b, 1, adds, SPAN)
 #define wgmma_tf32(sums, a, b, adds) do { share(exchange, a, 4); \
-    multiply_block(memory, WARP_OF(exchange), sums, 0, b, 0, adds); } while (0)
+    multiply_block(memory, WARP_OF(exchange), sums, 0, b, 0, adds, SPAN); } while (0)
+{% if transposed_columns is defined %}
+
+APART void multiply_transposed(local uchar *memory, local uint (*warp)[6], float *sums, uint b, uint block, int span) {
+    for (int i = 0; i < {{ transposed_columns // 2 }}; i++) {
+        const int byte = (i / 4 * 8 + LANE % 4 * 2 + i % 2) * 2, start = b + byte / span * block + byte % span;
+        for (int word = 0; word < 8; word++) {
+            ushort pair[2];
+            for (int j = 0; j < 2; j++) pair[j] = *(local ushort *)swizzled(memory, start + (2 * word + j) * span, span);
+            sums[i] += dot_of_words(warp[LANE / 4 * 4 + word % 4][word / 4 * 2 + i / 2 % 2], pair[0] | (uint)pair[1] << 16, 1);
+        }
+    }
+}
+#define wgmma_half_transposed(sums, a, b, block) do { share(exchange, a, 4); \
+    multiply_transposed(memory, WARP_OF(exchange), sums, b, block, SPAN); } while (0)
+#define pin_transposed_sums(sums)
+{% endif %}
 #define show_copies_to_wgmma()
 #define begin_wgmma()
 #define commit_wgmma()

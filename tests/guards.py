@@ -23,6 +23,7 @@ FENCE = 4 * ALIGNMENT
 def fenced(lowered, layout):
     """The same order of inputs, status and outputs, but no two blocks share bytes or are neighbours."""
     inputs = [port.block for port in lowered.inputs.values()]
+    inputs += [block for block in layout.offsets if block.role == "table"]
     outputs = [port.block for port in lowered.outputs.values()]
     (status,) = (block for block in layout.offsets if block.role == "status")
     offsets, end = {}, FENCE

@@ -128,8 +128,8 @@ def test_infinities_stay_infinite_in_float32(core):
         np.testing.assert_allclose(engine.run({"a": a, "b": b})["y"], (a[:, :, None].astype(float) * b).sum(1), 1e-5)
 
 
-@pytest.mark.parametrize(("core", "precision"), [("portable", None), ("mma", "fp16"), ("mma", None)])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 5, 32), (70, 147, 24)])
+@pytest.mark.parametrize(("core", "precision"), [("portable", None), ("mma", "fp16"), ("mma", None), ("wgmma", "fp16")])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 5, 32), (70, 147, 24), (130, 200, 64), (33, 70, 80)])
 def test_attention_with_a_mask(core, precision, queries, keys, depth):
     batch = {name: normal(2, rows, 2, depth) for name, rows in (("q", queries), ("k", keys), ("v", keys))}
     batch["mask"] = np.where(np.arange(keys) < [[[[keys - 2]]], [[[0]]]], 0, np.finfo(np.float32).min).astype(

@@ -6,9 +6,14 @@
 #define QUERIES (THREADS / 2)
 #define CHUNK (16 / ELEMENT_BYTES)
 #define SLICES (PADDED_DEPTH / CHUNK / 2)            // of 32 bytes, in a query
-#define K_PITCH (PADDED_DEPTH * ELEMENT_BYTES + 16)  // an odd number of chunks keeps reads free of bank conflicts
-#define V_PITCH (PADDED_WIDTH * ELEMENT_BYTES + 16)
 #define STAGE_BYTES (KEYS * (K_PITCH + V_PITCH))
+{% if wgmma_columns %}
+// A block of `count` rows lies as runs of SPAN bytes: the first of every row, then the second.
+#define RUN_AT(count, row, byte) ((byte) / SPAN * (count) * SPAN + (row) * SPAN)
+#define PLACE(count, pitch, row, byte) (RUN_AT(count, row, byte) + ((byte) % SPAN ^ (row) * SPAN / 128 % (SPAN / 16) * 16))
+{% else %}
+#define PLACE(count, pitch, row, byte) ((row) * (pitch) + (byte))
+{% endif %}
 
 // Rows past the end are zeros, so that a weight of 0 never meets a stray NaN.
 #define FETCH(name, pointer, to, pitch, first, count, rows, columns, padded) \
@@ -16,11 +21,14 @@
         const uint place = (at + item) / ((padded) / CHUNK), k = (at + item) % ((padded) / CHUNK) * CHUNK; \
         const int row = (first) + place, wanted = row < (rows) & k < (columns) & inside_##name(batch, row, k); \
         if ((count) * (padded) / CHUNK % THREADS == 0 || place < (count)) \
-            copy_async((to) + place * (pitch) + k * ELEMENT_BYTES, pointer + address_##name(batch, row, k), wanted, 0); \
+            copy_async((to) + PLACE(count, pitch, place, k * ELEMENT_BYTES), pointer + address_##name(batch, row, k), wanted, 0); \
     }
-#define FETCH_KEYS(first, side) { \
-    FETCH(k, K, shared + (side) * STAGE_BYTES, K_PITCH, first, KEYS, LENGTH, DEPTH, PADDED_DEPTH) \
-    FETCH(v, V, shared + (side) * STAGE_BYTES + KEYS * K_PITCH, V_PITCH, first, KEYS, LENGTH, WIDTH, PADDED_WIDTH) \
+#define STAGE_OF(first) (shared + (uint)(first) / KEYS % STAGES * STAGE_BYTES)
+#define FETCH_KEYS(first) { \
+    if ((first) < LENGTH) { \
+        FETCH(k, K, STAGE_OF(first), K_PITCH, first, KEYS, LENGTH, DEPTH, PADDED_DEPTH) \
+        FETCH(v, V, STAGE_OF(first) + KEYS * K_PITCH, V_PITCH, first, KEYS, LENGTH, WIDTH, PADDED_WIDTH) \
+    } \
     commit_copies(); }
 // Blocks of 16 keys, but for those past the end.
 #define EACH_BLOCK UNROLL for (int j = 0; j < KEYS / 16; j++) if (whole || j == 0 || first + j * 16 < LENGTH)
@@ -38,43 +46,62 @@ INLINE uint low_part(uint x) { return as_uint(as_float(x) - as_float(x & 0xFFFFE
 
 KERNEL {
     BIND_POINTERS;
-    DECLARE_LOCAL(2 * STAGE_BYTES + QUERIES * K_PITCH);
+    DECLARE_LOCAL(STAGES * STAGE_BYTES + QUERIES * K_PITCH);
+    const uint queries = shared + STAGES * STAGE_BYTES;
     const uint item = get_local_id(0), lane = item % 32, down = (M + QUERIES - 1) / QUERIES;
     const int batch = get_group_id(0) / down, first_query = get_group_id(0) % down * QUERIES;
     const int m = first_query + item / 32 * 16 + lane / 4;  // a lane has this row and the one 8 below
 
-    FETCH(q, Q, shared + 2 * STAGE_BYTES, K_PITCH, first_query, QUERIES, M, DEPTH, PADDED_DEPTH)
-    FETCH_KEYS(0, 0);
+    FETCH(q, Q, queries, K_PITCH, first_query, QUERIES, M, DEPTH, PADDED_DEPTH)
+    _Pragma("unroll 1") for (int first = 0; first < (STAGES - 1) * KEYS; first += KEYS) FETCH_KEYS(first);
     float sums[PADDED_WIDTH / 2] = {0}, largest[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {0, 0};
 
-    _Pragma("unroll 1") for (int first = 0, side = 0; first < LENGTH; first += KEYS, side ^= 1) {
-        wait_for_copies(0);
+    _Pragma("unroll 1") for (int first = 0; first < LENGTH; first += KEYS) {
+        const uint keys = STAGE_OF(first), values = keys + KEYS * K_PITCH;
+        wait_for_copies(STAGES - 2);
+{% if wgmma_columns %}
+        show_copies_to_wgmma();
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (first + KEYS < LENGTH) FETCH_KEYS(first + KEYS, side ^ 1);
-{% if ptx %}
-        if (first_query + item / 32 * 16 >= M) continue;  // this warp only helps to fetch
+        float scores[KEYS / 2] = {0};
+        uint packed[KEYS / 16][4] = {0};
+        pin_sums(scores);
+        begin_wgmma();
+        UNROLL for (int byte = 0; byte < SLICES * 32; byte += 32) {
+            const uint q = queries + RUN_AT(QUERIES, item / 128 * 64, byte) + byte % SPAN, k = keys + RUN_AT(KEYS, 0, byte) + byte % SPAN;
+            if (byte == 0) wgmma_half(scores, q, k, 0);
+            else wgmma_half(scores, q, k, 1);
+        }
+        commit_wgmma();
+        FETCH_KEYS(first + (STAGES - 1) * KEYS);
+        wait_for_wgmma(0);
+        pin_sums(scores);
+{% else %}
+        barrier(CLK_LOCAL_MEM_FENCE);
+        FETCH_KEYS(first + (STAGES - 1) * KEYS);
+        float scores[KEYS / 2] = {0};
 {% endif %}
-        const uint keys = shared + side * STAGE_BYTES, values = keys + KEYS * K_PITCH;
 
         // Written twice, so that whole tiles have no branch or bound to hold their instructions apart.
+        if ({{ "first_query + item / 32 * 16 >= M" if ptx else 0 }}) {}  // this warp has no queries
 {% for whole in (1, 0) %}
-        {{ "if (first + KEYS <= LENGTH)" if whole else "else" }} {
+        {{ "else if (first + KEYS <= LENGTH)" if whole else "else" }} {
             const int whole = {{ whole }};
-            float scores[KEYS / 16][8] = {0}, top[2] = {largest[0], largest[1]};
+            float top[2] = {largest[0], largest[1]};
+{% if not wgmma_columns %}
             UNROLL for (int slice = 0; slice < SLICES; slice++) {
                 uint q[4], b[4];
-                load_matrices(q, shared + 2 * STAGE_BYTES + (item / 32 * 16 + lane % 16) * K_PITCH + slice * 32 + lane / 16 * 16);
+                load_matrices(q, queries + (item / 32 * 16 + lane % 16) * K_PITCH + slice * 32 + lane / 16 * 16);
                 EACH_BLOCK {
                     load_matrices(b, keys + (j * 16 + lane % 8 + lane / 16 * 8) * K_PITCH + slice * 32 + lane / 8 % 2 * 16);
-                    MULTIPLY(scores[j], q, b[0], b[1]);
-                    MULTIPLY(scores[j] + 4, q, b[2], b[3]);
+                    MULTIPLY(scores + j * 8, q, b[0], b[1]);
+                    MULTIPLY(scores + j * 8 + 4, q, b[2], b[3]);
                 }
             }
+{% endif %}
             EACH_BLOCK UNROLL for (int i = 0; i < 8; i++) {
                 const int h = i / 2 % 2, n = first + j * 16 + i / 4 * 8 + lane % 4 * 2 + i % 2;
-                const float x = score(batch, min(m + h * 8, M - 1), whole ? n : min(n, LENGTH - 1), scores[j][i]);
-                scores[j][i] = whole || n < LENGTH ? x : -INFINITY;
-                top[h] = fmax(top[h], scores[j][i]);
+                const float x = score(batch, min(m + h * 8, M - 1), whole ? n : min(n, LENGTH - 1), scores[j * 8 + i]);
+                top[h] = fmax(top[h], scores[j * 8 + i] = whole || n < LENGTH ? x : -INFINITY);
             }
             UNROLL for (int h = 0; h < 2; h++) {
                 OVER_ROW(fmax(top[h], other), top[h]);
@@ -83,7 +110,7 @@ KERNEL {
                 UNROLL for (int i = 0; i < PADDED_WIDTH / 4; i++) sums[i / 2 * 4 + h * 2 + i % 2] *= shrink;
             }
             EACH_BLOCK {
-                float *weights = scores[j];
+                float *weights = scores + j * 8;
                 UNROLL for (int i = 0; i < 8; i++) total[i / 2 % 2] += weights[i] = fast_exp2((weights[i] - top[i / 2 % 2]) * M_LOG2E_F);
 {% if split %}
                 // A lane has the weights of keys 2q and 2q + 1, where mma wants q and q + 4, so values are dealt likewise.
@@ -99,6 +126,8 @@ KERNEL {
                     }
                     UNROLL for (int i = 0; i < 4; i++) sums[e * 4 + i] += part[i];
                 }
+{% elif wgmma_columns %}
+                UNROLL for (int i = 0; i < 4; i++) packed[j][i] = pack_halves(weights[2 * i], weights[2 * i + 1]);
 {% else %}
                 uint a[4], b[4];
                 UNROLL for (int i = 0; i < 4; i++) a[i] = pack_halves(weights[2 * i], weights[2 * i + 1]);
@@ -111,12 +140,28 @@ KERNEL {
             }
         }
 {% endfor %}
+{% if wgmma_columns %}
+        UNROLL for (int j = 0; j < KEYS / 16; j++) pin_fragment(packed[j]);
+        pin_transposed_sums(sums);
+        begin_wgmma();
+        UNROLL for (int j = 0; j < KEYS / 16; j++) wgmma_half_transposed(sums, packed[j], values + j * 16 * SPAN, KEYS * SPAN);
+        commit_wgmma();
+        wait_for_wgmma(0);
+        pin_transposed_sums(sums);
+{% endif %}
     }
 
     UNROLL for (int h = 0; h < 2; h++) OVER_ROW(total[h] + other, total[h]);
-    UNROLL for (int h = 0; h < 2; h++) if (m + h * 8 < M) UNROLL for (int e = 0; e < WIDTH / 8; e++) {
-        const int n = e * 8 + lane % 4 * 2;
-        const float2 mean = (float2)(sums[e * 4 + h * 2], sums[e * 4 + h * 2 + 1]) * (1 / total[h]);
-        store2(batch, m + h * 8, n, epilogue2(batch, m + h * 8, n, ZERO_IF_EMPTY && !(total[h] > 0) ? (float2)0 : mean));
+    // Neighbouring lanes trade halves of two blocks of eight columns, so that every store fills whole sectors.
+    UNROLL for (int h = 0; h < 2; h++) UNROLL for (int e = 0; e < (WIDTH + 15) / 16; e++) {
+        const int at = e * 8 + h * 2;
+        const float2 left = (float2)(sums[at], sums[at + 1]), right = (float2)(sums[at + 4], sums[at + 5]);
+        const int odd = lane % 2, n = e * 16 + odd * 8 + lane % 4 / 2 * 4;
+        float x, y;
+        from_lane_xor(x, odd ? left.x : right.x, 1);
+        from_lane_xor(y, odd ? left.y : right.y, 1);
+        const float4 sum = odd ? (float4)(x, y, right) : (float4)(left, x, y);
+        const float4 mean = ZERO_IF_EMPTY && !(total[h] > 0) ? (float4)0 : sum * (1 / total[h]);
+        if (m + h * 8 < M && n < WIDTH) store4(batch, m + h * 8, n, epilogue4(batch, m + h * 8, n, mean));
     }
 }

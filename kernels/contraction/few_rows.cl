@@ -44,7 +44,8 @@ INLINE float with_exponent(uint word, uint mask, uint exponent) {
 
 KERNEL {
     BIND_POINTERS;
-    local float partial[VALUES][LANES + 1], gathered[LANES];
+    LOCAL(float, partial, VALUES * (LANES + 1));
+    LOCAL(float, gathered, LANES);
     const uint lane = get_local_id(0), group = get_group_id(0);
     const uint across = (N + COLUMNS - 1) / COLUMNS;
     const int batch = group / across, n0 = group % across * COLUMNS;
@@ -102,10 +103,10 @@ KERNEL {
     }
 
     // The lanes' sums are added in two rounds, the first with every work item busy.
-    EACH_ROW EACH_COLUMN partial[i * COLUMNS + j][lane] = sums[i][j];
+    EACH_ROW EACH_COLUMN partial[(i * COLUMNS + j) * (LANES + 1) + lane] = sums[i][j];
     barrier(CLK_LOCAL_MEM_FENCE);
     float total = 0;
-    UNROLL for (int each = 0; each < VALUES; each++) total += partial[lane % VALUES][lane / VALUES * VALUES + each];
+    UNROLL for (int each = 0; each < VALUES; each++) total += partial[lane % VALUES * (LANES + 1) + lane / VALUES * VALUES + each];
     gathered[lane] = total;
     barrier(CLK_LOCAL_MEM_FENCE);
     if (lane < VALUES && m < M && n < N) {

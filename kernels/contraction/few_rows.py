@@ -93,6 +93,7 @@ class FewRows(Tiled):
             constants | {"ROWS": rows, "COLUMNS": columns, "LANES": lanes},
             flops=self.flops,
             variant=f"few rows {rows}x{columns}{kind}",
+            local_bytes=None if slot else 4 * (rows * columns + 1) * (lanes + 32),  # packed ones need more registers
             slot=slot,
             subnormal=job.settings.core in ("mma", "wgmma") and (job.settings.half or self.dtype == HALF),
             chunk=self.chunk,

@@ -33,9 +33,9 @@ class Product(Generated):
 class Tiled(Generated):
     """A product as one core runs it, with its operands in the form that the core reads."""
 
-    def __init__(self, product: Product, *operands: Tensor) -> None:
-        super().__init__(product.shape, product.dtype, operands, product.order)
-        self.batch, self.m, self.n = product.shape
+    def __init__(self, product: Product, *operands: Tensor, pieces: int = 1) -> None:
+        self.batch, self.m, self.n = shape = product.batch * pieces, product.m, product.n
+        super().__init__(shape, product.dtype, operands, product.order if pieces == 1 else None)
         self.flops = 2 * product.size * product.k
 
 

@@ -1,11 +1,13 @@
 // The product on NVIDIA's tensor cores. A group works through tiles of TILE_M x TILE_N. Each four warps own
 // FRAGMENTS blocks of 64 rows, and K passes through local memory in steps of 128 bytes, AHEAD steps early.
 // Float32 is three TF32 products: each operand is a high part plus a remainder, and only low x low is dropped.
+// The operands' sums may be cut into PIECES of length K, each of which gives a batch of the result.
 {% include "primitives.cl" %}
 {% if unpacks %}
 {% include "contraction/unpacking.cl" +%}
 {% endif %}
 
+#define SPAN 128
 #define CHUNK (16 / ELEMENT_BYTES)
 #define STEP_K (8 * CHUNK)
 #define STEPS ((K + STEP_K - 1) / STEP_K)
@@ -37,10 +39,11 @@ INLINE Corner corner_of(uint tile, uint batches, uint down, uint across) {
 #define FETCH(at, step) { \
     if ((step) < STEPS) { \
         const uint to = chunk_at(shared + (uint)(step) % STAGES * STAGE_BYTES, item / 8, item % 8); \
-        const int k = (step) * STEP_K + item % 8 * CHUNK, wanted = K % STEP_K == 0 || k < K; \
+        const int along = (step) * STEP_K + item % 8 * CHUNK, wanted = K % STEP_K == 0 || along < K; \
+        const int batch = (uint)at.batch / PIECES, k = (uint)at.batch % PIECES * K + along; \
         UNROLL for (int row = 0; row < TILE_M; row += ROWS_AT_ONCE) { \
             const int m = at.m + row + (int)(item / 8); \
-            copy_async(to + row * 128, A + address_a(at.batch, m, k), wanted & m < M & inside_a(at.batch, m, k), REUSED_A); \
+            copy_async(to + row * 128, A + address_a(batch, m, k), wanted & m < M & inside_a(batch, m, k), REUSED_A); \
         } \
 {% if unpacks %}
         UNPACK_B(at) \
@@ -48,8 +51,8 @@ INLINE Corner corner_of(uint tile, uint batches, uint down, uint across) {
         UNROLL for (int plane = 0; plane < PLANES; plane++) UNROLL for (int row = 0; row < TILE_N; row += ROWS_AT_ONCE) { \
             if (TILE_N % ROWS_AT_ONCE && row + item / 8 >= TILE_N) continue; \
             const int n = at.n + column_of(row + item / 8); \
-            copy_async(to + (TILE_M + plane * TILE_N + row) * 128, B + address_b(plane, at.batch, n, k), \
-                       wanted & (N % TILE_N == 0 || n < N) & inside_b(plane, at.batch, n, k), REUSED_B); \
+            copy_async(to + (TILE_M + plane * TILE_N + row) * 128, B + address_b(plane, batch, n, k), \
+                       wanted & (N % TILE_N == 0 || n < N) & inside_b(plane, batch, n, k), REUSED_B); \
         } \
 {% endif %}
     } \
@@ -89,7 +92,7 @@ KERNEL {
 {% if wgmma_columns and not split %}
             begin_wgmma();
             EACH_SLICE EACH_FRAGMENT
-                wgmma_half(sums[f], stage + (block_row + f * 64) * 128 + slice * 32, stage + TILE_M * 128 + slice * 32);
+                wgmma_half(sums[f], stage + (block_row + f * 64) * 128 + slice * 32, stage + TILE_M * 128 + slice * 32, 1);
             commit_wgmma();
             FETCH(at, step + AHEAD);
             wait_for_wgmma(OVERLAP);

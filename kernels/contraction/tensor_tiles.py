@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..choices import Knob, choose
-from ..language.sizes import ceil_div, decide, hint, varies
+from ..language.sizes import ceil_div, decide, hint, same, varies
+from ..language.types import FLOAT
+from ..relay import has_relays
 from ..target import Settings, Target
 from .product import Product
 
@@ -26,13 +28,15 @@ class Tile:
         return self.m // self.fragments * 2
 
     def local_bytes(self, stages: int, planes: int) -> int:
-        return stages * (self.m + planes * self.n) * 128 + 1024
+        return stages * (self.m + planes * self.n) * 128
+
+    def registers(self, planes: int) -> int:
+        return self.fragments * self.n // 2 * planes + (60 if planes == 1 else 96)
 
     def resident(self, stages: int, planes: int, target: Target) -> int:
         """Groups that one compute unit should hold at once."""
-        registers = self.fragments * self.n // 2 * planes + (60 if planes == 1 else 96)
-        by_memory = (target.local_memory + 1024) // (self.local_bytes(stages, planes) + 1024)
-        return max(1, min(by_memory, REGISTERS // (registers * self.threads)))
+        by_memory = (target.local_memory + 1024) // (self.local_bytes(stages, planes) + 2048)
+        return max(1, min(by_memory, REGISTERS // (self.registers(planes) * self.threads)))
 
 
 HALF_TILES = [
@@ -68,6 +72,8 @@ HALF_COSTS = Costs(1.83e-5, 4.4e-4, 7e-6, 0, 0.109)
 FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
 TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
+LONG_SUM, SHORTEST_PIECE, MOST_PIECES = 16, 4, 8  # the first two in steps
+STREAMED = 0.0
 
 
 def choose_tile(product: Product, split: bool, settings: Settings) -> Tile:
@@ -82,6 +88,20 @@ def choose_tile(product: Product, split: bool, settings: Settings) -> Tile:
     )
     # Without wgmma each warp loads all of B's fragments, so it should have more rows to use them on.
     return replace(tile, fragments=2) if settings.core == "mma" and tile.m == 128 and not split else tile
+
+
+def count_pieces(product: Product, row_bytes: int, tile: Tile, settings: Settings) -> int:
+    """Long sums in few tiles are cut up, to occupy more units. Only a relay makes adding them up cheap enough."""
+    fits = same(product.batch, 1) and product.dtype == FLOAT and not varies(row_bytes) and row_bytes % 128 == 0
+    if not (fits and has_relays(settings.target, settings.core) and settings.algorithm == "auto"):
+        return 1
+    tiles = ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
+    return decide(_pieces, tiles, row_bytes // 128, settings.target.compute_units)
+
+
+def _pieces(tiles: int, steps: int, units: int) -> int:
+    most = min(MOST_PIECES, units // tiles, steps // SHORTEST_PIECE) if steps >= LONG_SUM else 1
+    return max((count for count in range(2, most + 1) if steps % count == 0), default=1)
 
 
 @lru_cache(maxsize=4096)
@@ -102,7 +122,10 @@ def _ranked(batch: int, m: int, n: int, k: int, split: bool, target: Target) -> 
         area = tile.m * tile.n
         busy = steps * (costs.multiply * area + costs.fetch * (tile.m + tile.n)) + costs.finish * area
         rounds = math.ceil(share / tile.resident(tile.stages, planes, target))
-        return share * busy + rounds * (costs.start + steps * costs.wait)
+        alone = share * busy + rounds * (costs.start + steps * costs.wait)
+        count = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units
+        shared = count * (busy + (costs.start + steps * costs.wait) / tile.resident(tile.stages, planes, target))
+        return alone + STREAMED * (shared - alone)
 
     tiles = FLOAT_TILES if split else HALF_TILES
-    return sorted((tile for tile in tiles if tile.local_bytes(tile.stages, planes) <= target.local_memory), key=time)
+    return sorted((tile for tile in tiles if tile.local_bytes(tile.stages, planes) < target.local_memory), key=time)

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from ctypes import c_size_t, c_uint, c_void_p
+from itertools import zip_longest
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from headrace.device.device import Allocation, Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Launch
+from headrace.kernels.relay import BUFFERS
 
 STALL_SECONDS = 3e-3  # a thread that computes keeps the GIL for 5 ms at a time
 
@@ -37,19 +39,19 @@ class Binding:
         self.generation = -1  # of the arena that the arguments point into
         # An output that is an input as well is never written, so it cannot be written elsewhere.
         self.results_movable = not any(port.block in results for port in lowered.inputs.values())
+        self.results_movable &= not executable.tables  # which say where everything is
         self._arena_arguments: list[tuple[Any, int]] = []
         self._image_arguments: list[tuple[Any, int, int]] = []
         self._result_arguments: list[tuple[Any, int, int]] = []
         self._carried_arguments: list[tuple[Any, int, Block]] = []
         self._input_arguments: dict[Block, list[tuple[Any, int]]] = {}
-        self.borrowable = worth_borrowing(lowered)
+        self.borrowable = {} if executable.tables else worth_borrowing(lowered)
         self._commands: list[_Command] = []
         # Runs of launches that need no event, each followed by one that does.
         self._runs: list[tuple[list[tuple[Any, ...]], _Command | None]] = []
         bare: list[tuple[Any, ...]] = []
-        for number, (launch, queue, waits, _) in enumerate(plan.steps):
-            if launch is None:
-                continue
+        for number, launch in plan.launches(relayed=bool(executable.tables)):
+            _, queue, waits, _ = plan.steps[number]
             kernel = cl.Kernel(executable.programs[launch.source], launch.source.name)
             for index, item in enumerate(launch.memory):
                 offset = 0
@@ -66,9 +68,13 @@ class Binding:
                         self._result_arguments.append((kernel, 2 * index, offset - plan.layout.status))
                 elif item in executable.weights:  # a Passenger finds the others
                     kernel.set_arg(2 * index, executable.weights[item].buffer)
+                    offset = executable.weights[item].offset
                 kernel._set_arg_buf(2 * index + 1, _ulong(offset))
             for index, scalar in enumerate(launch.scalars, 2 * len(launch.memory)):
                 kernel._set_arg_buf(index, scalar.tobytes())
+            if executable.tables and number in plan.relays:
+                for index, slab in zip_longest(range(2, BUFFERS + 1), executable.slabs):
+                    kernel.set_arg(index, slab)
             command = _Command(number, queues[queue], kernel, launch, waits, number in awaited)
             self._commands.append(command)
             if profile or waits or command.awaited:

@@ -120,7 +120,7 @@ class _Unpacker:
         for index, item in enumerate(launch.memory):
             if isinstance(item, Weight) and item not in leg.uploaded:
                 self.kernel.set_arg(2 * index, route.resident[item].buffer)
-                offset = 0
+                offset = route.resident[item].offset
             else:
                 offset = leg.uploaded[item] if isinstance(item, Weight) else leg.staged[staged]
                 self.moving.append((2 * index, not isinstance(item, Weight)))

@@ -3,9 +3,10 @@
 import threading
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,16 @@ from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
 from headrace.device.traffic import Traffic
 from headrace.errors import DeviceError
-from headrace.kernels.launch import ALIGNMENT, Array, Image, Source, Weight, weights_of, with_unpacking
+from headrace.kernels.launch import ALIGNMENT, Array, Block, Image, Source, Weight, weights_of, with_unpacking
+from headrace.kernels.relay import BUFFERS
 from headrace.plan.budget import CELLS, footprint
+from headrace.plan.memory import aligned
 from headrace.plan.plan import Plan
 from headrace.plan.supply import cut, staging_cell
 
-BUILD_THREADS = min(16, copying.CORES)
+BUILD_THREADS = min(4, copying.CORES)  # each costs tens of megabytes, and most drivers compile one program at a time
+PACK_THREADS = min(16, copying.CORES)
+SLAB_BYTES = 1 << 30
 PAGE = 4096
 HUGE_PAGE = 2 << 20
 CHANNEL_TYPES = {
@@ -46,6 +51,8 @@ class Allocation:
 
     buffer: Any  # or an image
     nbytes: int
+    offset: int = 0
+    slab: "Allocation | None" = None  # the whole of the buffer, if this is a weight that shares it
 
 
 @dataclass(eq=False)
@@ -58,12 +65,17 @@ class Executable:
     weights: dict[Weight, Allocation]
     seconds: float = float("inf")  # how long it is expected to take, going by earlier runs
     route: Route | None = None  # if it has staged weights, and no memory limit
+    tables: dict[Block, Array] = field(default_factory=dict)  # of its relays; none if they cannot be used
+    slabs: list[Any] = field(default_factory=list)  # the buffers that the tables refer to, after the arena
 
 
 class Device:
-    def __init__(self, connection: Connection, cache: Path, copy_threads: int, is_limited: bool = False) -> None:
+    def __init__(
+        self, connection: Connection, cache: Path, copy_threads: int, is_limited: bool = False, may_relay: bool = False
+    ) -> None:
         self.connection = connection
         self.is_limited = is_limited  # a `Residency` then places the weights
+        self.may_relay = may_relay and not is_limited  # a relay takes few buffers, so weights then share them
         self.conveyor = Conveyor()
         self.traffic = Traffic()
         self.is_cpu = connection.info.kind == "cpu"
@@ -71,7 +83,6 @@ class Device:
         self.programs_compiled = 0
         self.lost: str | None = None  # why
         self._cache = cache
-        self._build_threads = 1 if connection.info.platform == "Oclgrind" else BUILD_THREADS  # its compiler crashes
         self._programs: dict[Source, Any] = {}
         self._weights: weakref.WeakValueDictionary[Hashable, Allocation] = weakref.WeakValueDictionary()
         self._sizes: dict[weakref.ref[Allocation], tuple[int, bool]] = {}
@@ -118,29 +129,16 @@ class Device:
 
     def load(self, plan: Plan, owner: Hashable, signature: Hashable) -> Executable:
         """Builds and uploads, in parallel, whatever the plan lacks. Weights' keys are the `owner`'s own."""
-        launches = plan.lowered.launches
-        sources = dict.fromkeys(launch.source for launch in with_unpacking(launches))
-        wanted = dict.fromkeys(weights_of(launches))
+        wanted = weights_of(plan.lowered.launches)
         self.check_fits(plan.layout.nbytes, "this batch's tensors")
         for weight in wanted:
             self.check_fits(weight.nbytes, "a weight")
-        wanted = {} if self.is_limited else wanted
-        weights = self._resident(wanted, owner)
-        if len(weights) < len(wanted) or not all(source in self._programs for source in sources):
-            with self._loading, ThreadPoolExecutor(self._build_threads, "headrace-build") as pool:
-                weights = self._resident(wanted, owner)
-                builds = {s: pool.submit(self._build, s) for s in sources if s not in self._programs}
-                try:
-                    for source, built in builds.items():
-                        self._programs[source], compiled = built.result()
-                        self.programs_compiled += compiled
-                    # Not beside the builds: an upload that waited for the compiler would hold the GIL meanwhile.
-                    uploads = {w: pool.submit(self.upload, w) for w in wanted if w not in weights}
-                    for weight, uploaded in uploads.items():
-                        weights[weight] = self._weights[owner, weight.key] = uploaded.result()
-                finally:
-                    pool.shutdown(cancel_futures=True)
-        executable = Executable(plan, signature, {source: self._programs[source] for source in sources}, weights)
+        executable = Executable(plan, signature, {}, self._weights_for([] if self.is_limited else wanted, owner))
+        if plan.relays:
+            _fill_tables(executable)
+        launches = (launch for _, launch in plan.launches(relayed=bool(executable.tables)))
+        executable.programs = self._programs_for([launch.source for launch in with_unpacking(launches)])
+        weights = executable.weights
         if not self.is_limited and (cell := staging_cell(plan)):
             with reporting("making room for staged weights"):
                 self.conveyor.make_room(self, cell, CELLS)
@@ -165,22 +163,85 @@ class Device:
         self.lost = f"{self.connection.info.name} was lost: {reason}"
         disconnect(self.connection)
 
-    def _resident(self, wanted: dict[Weight, None], owner: Hashable) -> dict[Weight, Allocation]:
-        return {weight: found for weight in wanted if (found := self._weights.get((owner, weight.key)))}
+    def _weights_for(self, wanted: list[Weight], owner: Hashable) -> dict[Weight, Allocation]:
+        def resident() -> dict[Weight, Allocation]:
+            return {weight: found for weight in wanted if (found := self._weights.get((owner, weight.key)))}
+
+        if len(weights := resident()) < len(wanted):
+            with self._working(PACK_THREADS) as pool:
+                weights = resident()
+                missing = [weight for weight in wanted if weight not in weights]
+                places = self._in_slabs(missing) if self.may_relay else {}
+                uploaded = pool.map(self.upload, missing, map(places.get, missing))
+                for weight, allocation in zip(missing, uploaded, strict=True):
+                    weights[weight] = self._weights[owner, weight.key] = allocation
+        return weights
+
+    def _in_slabs(self, weights: list[Weight]) -> dict[Weight, Allocation]:
+        limit = min(SLAB_BYTES, self.connection.target.max_allocation // 2)
+        slabs: list[dict[Weight, int]] = []
+        ends: list[int] = []
+        for weight in (weight for weight in weights if not weight.image):
+            if not slabs or ends[-1] + weight.nbytes > limit:
+                slabs.append({})
+                ends.append(0)
+            slabs[-1][weight] = ends[-1]
+            ends[-1] += aligned(weight.nbytes)
+        wholes = [self.allocate(end, is_weight=True) for end in ends]
+        return {
+            weight: Allocation(whole.buffer, weight.nbytes, offset, whole)
+            for slab, whole in zip(slabs, wholes, strict=True)
+            for weight, offset in slab.items()
+        }
+
+    def _programs_for(self, sources: list[Source]) -> dict[Source, Any]:
+        if not all(source in self._programs for source in sources):
+            with self._working(BUILD_THREADS) as pool:
+                missing = [source for source in dict.fromkeys(sources) if source not in self._programs]
+                for source, (program, compiled) in zip(missing, pool.map(self._build, missing), strict=True):
+                    self._programs[source] = program
+                    self.programs_compiled += compiled
+        return {source: self._programs[source] for source in sources}
+
+    @contextmanager
+    def _working(self, threads: int) -> Iterator[ThreadPoolExecutor]:
+        """Builds and uploads take turns: an upload that waited for the compiler would hold the GIL meanwhile."""
+        threads = 1 if self.connection.info.platform == "Oclgrind" else threads  # its compiler crashes
+        with self._loading, ThreadPoolExecutor(threads, "headrace-build") as pool:
+            yield pool
 
     def _build(self, source: Source) -> tuple[Any, bool]:
         return build(self.connection.context, source, self._cache)
 
-    def upload(self, weight: Weight) -> Allocation:
-        allocation = self.allocate(weight.nbytes, is_weight=True, image=weight.image)
+    def upload(self, weight: Weight, place: Allocation | None = None) -> Allocation:
+        allocation = place or self.allocate(weight.nbytes, is_weight=True, image=weight.image)
         with reporting("uploading a weight"):
             values = np.asarray(weight.make())
             if weight.image:
                 region = (weight.image.width, weight.image.height)
                 cl.enqueue_copy(self._weights_queue, allocation.buffer, values, origin=(0, 0), region=region).wait()
+            elif values.nbytes and not self.connection.unified:  # a map would pin as much host memory, for good
+                data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+                cl.enqueue_copy(self._weights_queue, allocation.buffer, data, dst_offset=allocation.offset)
             elif values.nbytes:
                 queue, flags = self._weights_queue, cl.map_flags.WRITE_INVALIDATE_REGION
-                mapped, _ = cl.enqueue_map_buffer(queue, allocation.buffer, flags, 0, (values.nbytes,), np.uint8)
+                mapped, _ = cl.enqueue_map_buffer(queue, allocation.buffer, flags, allocation.offset, (values.nbytes,), "u1")
                 np.ndarray(values.shape, values.dtype, mapped)[...] = values
                 mapped.base.release(queue).wait()
         return allocation
+
+
+def _fill_tables(executable: Executable) -> None:
+    """Unless the weights lie in more buffers than a relay takes. Its legs are then launched one by one."""
+    plan, weights = executable.plan, executable.weights
+    legs = (leg for relay in plan.relays.values() for leg in relay.legs)
+    slabs = {slab: number for number, slab in enumerate(dict.fromkeys(weights[w].slab for w in weights_of(legs)), 1)}
+
+    def locate(item: Block | Weight) -> tuple[int, int]:
+        if isinstance(item, Block):
+            return 0, plan.layout.offsets[item]
+        return slabs[weights[item].slab], weights[item].offset
+
+    if len(slabs) < BUFFERS:
+        executable.tables = {relay.table: relay.fill_table(locate) for relay in plan.relays.values()}
+        executable.slabs = [slab.buffer for slab in slabs if slab]

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from headrace.device.conveyor import Hosted
-from headrace.device.device import BUILD_THREADS, Device
+from headrace.device.device import PACK_THREADS, Device
 from headrace.device.transfer import pinned
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Array, Weight
@@ -50,7 +50,7 @@ def host(device: Device, weights: Sequence[Weight], held: int) -> dict[Weight, H
             return start
 
     try:
-        with ExitStack() as closing, ThreadPoolExecutor(BUILD_THREADS, "headrace-build") as pool:
+        with ExitStack() as closing, ThreadPoolExecutor(PACK_THREADS, "headrace-build") as pool:
             places = list(pool.map(keep, weights, ends))
             whole = np.frombuffer(mmap.mmap(files[0].fileno(), 0, access=mmap.ACCESS_READ) if files else b"", np.uint8)
     except OSError as error:

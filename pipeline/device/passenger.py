@@ -45,7 +45,7 @@ class Passenger(Binding):
             for index, item in enumerate(command.launch.memory):
                 if isinstance(item, Weight) and item in route.resident:
                     command.kernel.set_arg(2 * index, route.resident[item].buffer)
-                    command.kernel.set_arg(2 * index + 1, np.uint64(0))
+                    command.kernel.set_arg(2 * index + 1, np.uint64(route.resident[item].offset))
         for leg in route.legs:
             moving: list[tuple[Any, int, int]] = []
             readers: dict[Any, list[int]] = {}

@@ -9,7 +9,7 @@ from dataclasses import replace
 from headrace.device.album import Album
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Hosted, Route
-from headrace.device.device import BUILD_THREADS, Allocation, Device, Executable
+from headrace.device.device import PACK_THREADS, Allocation, Device, Executable
 from headrace.device.driver import reporting
 from headrace.device.hosting import host
 from headrace.device.slot import Feed, Result, Slot
@@ -91,7 +91,7 @@ class Residency:
             self._clear(keep=new)
         try:
             self._device.conveyor.resize(self._device, new.upload_cell, new.staging_cell, new.cells)
-            with ThreadPoolExecutor(BUILD_THREADS, "headrace-build") as pool:
+            with ThreadPoolExecutor(PACK_THREADS, "headrace-build") as pool:
                 missing = [weight for weight in new.resident if weight not in self._resident]
                 self._resident |= zip(missing, pool.map(self._device.upload, missing), strict=True)
         except BaseException:

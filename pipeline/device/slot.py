@@ -138,6 +138,8 @@ class Slot:
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
             nbytes = layout.input_bytes - sum(each.array.nbytes for each in self._borrowed.values())
             copy_all(_input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
+            for block, table in executable.tables.items():
+                memory[layout.offsets[block] - layout.inputs :][: block.nbytes] = table
             _status.pack_into(memory.data, layout.input_bytes, 0, 0, self._entropy.getrandbits(64))
             if not self._borrowed:
                 on_read()

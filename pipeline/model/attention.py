@@ -39,6 +39,8 @@ def fuse_attention(node: Tensor, settings: Settings) -> Tensor:
             return dot if q_scale * k_scale == 1 else dot * (q_scale * k_scale)
         if (value := _scalar(x)) is not None:
             return constant(value, x.dtype)
+        if x in path and (pair := _applied(f.divide, x)) and (divisor := _scalar(pair[1])):
+            return fetch(pair[0], at, guard) * (1 / divisor)  # an exact division would cost more than all the rest
         return x.element(at, fetch, guard) if x in path else x[at]
 
     score, extras = Formula.capture((*index, dot), fetch(scores, index, TRUE))

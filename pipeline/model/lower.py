@@ -13,7 +13,7 @@ from ..kernels.contraction.cores import choose_kernel
 from ..kernels.language.tensor import Copy, Input, Tensor
 from ..kernels.launch import Block, Image, Launch, Lowered, Port
 from ..kernels.map import generate_map
-from ..kernels.precision import mark_exact, stored_type
+from ..kernels.precision import mark_exact, stored_type, without_division
 from ..kernels.quantized.unpack import join_unpacking
 from ..kernels.target import Settings
 from ..kernels.window import choose_window
@@ -31,6 +31,7 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     results = drop_unread_rows(rewrite(results, lambda node: fuse_attention(node, settings)))
     if settings.half:
         mark_exact(results)
+        results = rewrite(results, without_division)
     results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
     groups = join_chains(fuse(results), results, settings)
 

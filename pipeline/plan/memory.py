@@ -1,7 +1,7 @@
 """Where each block lies in a slot's arena.
 
-The inputs, the status words and the outputs lie together, in that order, so that one upload fills
-the inputs and clears the status, and one download fetches the status and the outputs. Scratch blocks go
+The inputs, relays' tables, the status words and the outputs lie together, in that order, so that one upload fills
+the first two and clears the status, and one download fetches the status and the outputs. Scratch blocks go
 wherever nothing else is alive, which includes over inputs that are spent and outputs not yet written.
 Blocks that are images lie outside the arena, and share images by the same rule.
 """
@@ -40,8 +40,8 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def place(lowered: Lowered, steps: Sequence[Step], *, keep_inputs: bool) -> Layout:
-    layout = _arena(lowered, steps, keep_inputs)
+def place(lowered: Lowered, steps: Sequence[Step], tables: Sequence[Block], *, keep_inputs: bool) -> Layout:
+    layout = _arena(lowered, steps, tables, keep_inputs)
     if any(block.image for launch in lowered.launches for block in launch.writes):
         images, numbers = _share_images(steps)
         return replace(layout, images=images, image_numbers=numbers)
@@ -76,30 +76,30 @@ def _share_images(steps: Sequence[Step]) -> tuple[tuple[Image, ...], dict[Block,
     return tuple(images), {block: number for number, blocks in enumerate(tenants) for block in blocks}
 
 
-def _arena(lowered: Lowered, steps: Sequence[Step], keep_inputs: bool) -> Layout:
+def _arena(lowered: Lowered, steps: Sequence[Step], tables: Sequence[Block], keep_inputs: bool) -> Layout:
     """The status words cut the arena in two, so large inputs are also tried higher up, with room
     for the largest block below the cut."""
-    layout = _place(lowered, steps, keep_inputs, start=0)
+    layout = _place(lowered, steps, tables, keep_inputs, start=0)
     largest = max(aligned(block.nbytes) for block in layout.offsets)
     if keep_inputs or not layout.nbytes // 20 < layout.input_bytes < largest:
         return layout
-    lifted = _place(lowered, steps, keep_inputs, start=largest - layout.input_bytes)
+    lifted = _place(lowered, steps, tables, keep_inputs, start=largest - layout.input_bytes)
     return lifted if lifted.nbytes < layout.nbytes else layout
 
 
-def _place(lowered: Lowered, steps: Sequence[Step], keep_inputs: bool, start: int) -> Layout:
+def _place(lowered: Lowered, steps: Sequence[Step], tables: Sequence[Block], keep_inputs: bool, start: int) -> Layout:
     """Largest first, each block takes the lowest gap among those that may be alive at the same time."""
     inputs = [port.block for port in lowered.inputs.values()]
     outputs = [port.block for port in lowered.outputs.values()]
     status = lowered.status or Block("status", "status", STATUS_BYTES)
     offsets: dict[Block, int] = {}
     end = start
-    for block in dict.fromkeys([*inputs, status, *outputs]):
+    for block in dict.fromkeys([*inputs, *tables, status, *outputs]):
         offsets[block] = end
         end += aligned(block.nbytes)
 
     kept = inputs if keep_inputs else []
-    first, last = _lifetimes(steps, uploaded=[*inputs, status], downloaded=[*kept, status, *outputs])
+    first, last = _lifetimes(steps, uploaded=[*inputs, *tables, status], downloaded=[*kept, *tables, status, *outputs])
     scratch = (block for block in first if block not in offsets and not block.image)
     blocks = [*offsets, *sorted(scratch, key=lambda block: -block.nbytes)]
     born = np.array([steps[first[block]].before for block in blocks], np.int32).T.copy()
