@@ -30,6 +30,7 @@ CPU_KEPT = 1 << 18  # floats of a row's terms
 COSTLY = 8  # additions
 LONG_ROW = {"gpu": 1 << 15, "cpu": 1 << 18}  # elements, from which more launches pay
 PIECE = 4096
+FEW_ROWS = 1024
 
 
 class Reduce(Generated):
@@ -124,9 +125,10 @@ def cpu_steps(work: int) -> int:
     return 1 << (CPU_WORK // max(1, work)).bit_length()
 
 
-def _lanes_along(trips: int, threads: int) -> int:
-    """A warp to a row while rows are short, with a few vectors for each lane."""
-    return min(threads if trips > 512 else 32, threads, 1 << (trips // 3).bit_length() - (trips >= 3))
+def _lanes_along(trips: int, rows: int, threads: int) -> int:
+    """A warp to a row while rows are short, with a few vectors for each lane unless the rows are few."""
+    each = 1 if rows <= FEW_ROWS else 3
+    return min(threads if trips > 512 else 32, threads, 1 << (trips // each).bit_length() - (trips >= each))
 
 
 def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: int, settings: Settings) -> Split:
@@ -146,7 +148,7 @@ def _choose_split(x: Tensor, kept: list[int], rows: int, columns: int, width: in
         return Split(row_width, column_width, 1, 1, derive(cpu_steps, trips * width))
     threads = 1 << min(256, target.max_group_size).bit_length() - 1
     if along:
-        lanes = decide(_lanes_along, trips, threads)
+        lanes = decide(_lanes_along, trips, rows, threads)
     else:
         lanes = 1
         while trips >= 32 * lanes and lanes < threads and rough(rows) * lanes < 1024 * row_width * target.compute_units:

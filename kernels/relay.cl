@@ -32,17 +32,23 @@ static inline uint own_place(void) { return get_local_id(0); }
 {% endfor %}
 {% endfor %}
 #undef barrier
+#undef get_num_groups
+#undef get_global_id
 
 {% if ptx %}
 #define READ(kind, to, counter) asm volatile("ld." kind ".gpu.global.u32 %0, [%1];" : "=r"(to) : "l"(counter) : "memory")
 #define count_done(counter) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory")
 #define prefetch_lines(from, count) asm volatile("//90a cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"((count) * LINE_BYTES))
+#define UNIT(to) asm("mov.u32 %0, %%smid;" : "=r"(to))
+#define pause() asm volatile("nanosleep.u32 200;")
 // A value from memory that is the same in all of a warp. Only after this does the compiler know so.
 #define UNIFORM(x) asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(x))
 {% else %}
 #define READ(kind, to, counter) to = atomic_or(counter, 0)
 #define count_done(counter) atomic_inc(counter)
 #define prefetch_lines(from, count)
+#define UNIT(to) to = get_global_id(0) / RELAY_THREADS % UNITS
+#define pause()
 #define UNIFORM(x)
 {% endif %}
 
@@ -53,23 +59,40 @@ static inline void wait_for(global uint *done, uint near, uint wanted) {
     do READ("acquire", count, done); while (count < wanted);
 }
 
+// Two groups on a unit halve each other's speed, so the second sits out the legs that have a unit for every ticket.
+static inline uint draw(global uint *counter, local const ushort *ends, uint leg, uint is_second) {
+    for (uint next; is_second;) {
+        READ("relaxed", next, counter);
+        if (next >= ends[MOST_LEGS + 1]) break;
+        while (next >= ends[leg + 2]) leg++;
+        if (ends[leg + 2] - ends[leg + 1] > UNITS) break;
+        pause();
+    }
+    return atomic_inc(counter);
+}
+
 kernel __attribute__((reqd_work_group_size(RELAY_THREADS, 1, 1))) void relay_kernel(
     global uchar *buffer0, ulong table_offset{% for i in range(1, buffers) %}, global uchar *buffer{{ i }}{% endfor %}) {
     local uchar pool[POOL_BYTES] __attribute__((aligned(1024)));
     local ulong bases[{{ buffers + 1 }}], words[MOST_WORDS];
     local ushort ends[MOST_LEGS + 2];  // two zeros, and then the ticket after each leg's last
-    local uint drawn, leg_drawn;
+    local uint drawn, leg_drawn, is_second;
 #define TABLE(kind, at) ((global kind *)(buffer0 + table_offset + (at)))
 #define ITEM own_place()
     if (ITEM < MOST_LEGS + 2) ends[ITEM] = TABLE(ushort, ENDS_AT)[ITEM];
     if (ITEM == 0) {
-        bases[0] = 0, leg_drawn = 0, drawn = atomic_inc(TABLE(uint, DRAWN_AT));
+        uint unit;
+        UNIT(unit);
+        is_second = get_num_groups(0) > UNITS && atomic_inc(TABLE(uint, ARRIVALS_AT) + unit % MOST_UNITS);
+        bases[0] = 0, leg_drawn = 0;
 {% for i in range(buffers) %}
         bases[{{ i + 1 }}] = (ulong)buffer{{ i }};
 {% endfor %}
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
 
     for (;;) {
+        if (ITEM == 32) drawn = draw(TABLE(uint, DRAWN_AT), ends, leg_drawn, is_second);
         barrier(CLK_LOCAL_MEM_FENCE);
         uint ticket = drawn, leg = leg_drawn;
         if (ticket >= ends[MOST_LEGS + 1]) return;
@@ -107,6 +130,5 @@ kernel __attribute__((reqd_work_group_size(RELAY_THREADS, 1, 1))) void relay_ker
             barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
         } while (ticket < groups);
         if (ITEM == 0) count_done(TABLE(uint, DONE_AT));
-        if (ITEM == 32) drawn = atomic_inc(TABLE(uint, DRAWN_AT));
     }
 }

@@ -67,12 +67,8 @@ def choose_strip(length: int, longest: int) -> int:
     return min(range(min(length, longest), 0, -1), key=lambda strip: round_up(length, strip) * (1 + 2 / strip))
 
 
-SMALL = 256
-FOLD = True
-
-
 def _leaves_lanes_idle(vectors: int, units: int) -> bool:
-    return vectors <= SMALL * units
+    return vectors <= 256 * units
 
 
 def _strips(strip: int, length: int) -> list[int]:
@@ -143,7 +139,7 @@ class Window(Generated):
         *positions, first = windows.positions([*line, x], [*row, constant(0)])
         # A CPU skips a row that is outside. A GPU must not branch, or it would wait for each row in turn.
         row_inside = all_of(map(within, positions, source.shape[1:]))
-        skips = target.kind == "cpu" or not FOLD
+        skips = target.kind == "cpu"
         kernel.define("is_inside", "int line, int row", row_inside if skips else TRUE)
         columns = self.define_arithmetic(kernel, strip, c, width)
         for column, _ in columns:

@@ -55,7 +55,9 @@ class Runner:
         # Beside a GPU, some cores are left for the threads that drive it.
         threads = min(copying.MOST_THREADS, options.threads or copying.CORES)
         threads = threads if target.kind == "cpu" else min(threads, max(1, copying.CORES * 3 // 4))
-        self.device = Device(connection, cache, threads, is_limited=limit is not None, may_relay=has_relays(target, core))
+        self.device = Device(
+            connection, cache, threads, is_limited=limit is not None, may_relay=has_relays(target, core)
+        )
         self._residency = None if limit is None else Residency(self.device, limit)
         weakref.finalize(self, self.device.conveyor.release).atexit = False  # the device outlives it, for statistics
         self.pool = OutputPool(self.device)

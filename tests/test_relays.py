@@ -12,7 +12,8 @@ from headrace import runner
 from headrace.device import device
 from headrace.kernels import relay
 from headrace.kernels.attention import tensor_cores as attention
-from headrace.kernels.contraction import tensor_cores, tensor_tiles
+from headrace.kernels.contraction import tensor_cores
+from headrace.kernels.contraction.tensor_tiles import Tile
 from headrace.plan import relays
 
 OPTIONS = {"core": "wgmma", "precision": "fp16"}
@@ -26,11 +27,9 @@ def hopper(monkeypatch, has_tensor_cores):  # noqa: F811
     """Plain OpenCL has no barrier for part of a group, so every leg gets whole ones. The emulation needs room too."""
     if not has_tensor_cores:
         monkeypatch.setattr(runner, "has_relays", lambda *_: True)
-        monkeypatch.setattr(tensor_tiles, "has_relays", lambda *_: True)
-        monkeypatch.setattr(tensor_tiles, "_pieces", lambda tiles, steps, units: 4 if steps == 16 else 1)
-        monkeypatch.setattr(tensor_cores, "choose_tile", lambda *_: tensor_tiles.Tile(128, 32, 3))
-        monkeypatch.setattr(attention, "_has_groups_to_spare", lambda *_: True)
-        monkeypatch.setattr(relay.Kind, "local_bytes", 96 << 10)
+        monkeypatch.setattr(tensor_cores, "choose_tile", lambda x, *_: Tile(128, 32, 3, pieces=1 + 3 * (x.k == INNER)))
+        monkeypatch.setattr(attention, "QUERIES", 128)
+        monkeypatch.setattr(relay.Kind, "local_bytes", relay.LOCAL_BYTES)
     yield
     relay._source.cache_clear()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..builder import Job, Kernel
 from ..contraction.operands import define_location, in_chunks, locate, operand_type
 from ..language.expression import variable, variables, vector_variable
-from ..language.sizes import ceil_div, decide, round_up
+from ..language.sizes import ceil_div, round_up
 from ..language.tensor import Tensor
 from ..language.types import FLOAT, HALF, DType
 from ..launch import Launch
@@ -13,8 +13,8 @@ from ..precision import stored_type
 from ..target import Settings
 from .attention import Attention
 
-QUERIES = 64  # of four warps
-STAGES = 3
+QUERIES = 64  # of a group, 16 to a warp
+STAGES = 2  # blocks of keys and values in local memory
 NARROW = 64  # with values no wider than this, 128 registers are enough
 
 
@@ -22,9 +22,7 @@ NARROW = 64  # with values no wider than this, 128 registers are enough
 class Blocks:
     """How a group's queries, and the blocks of keys and values that it meets, lie in local memory."""
 
-    queries: int
     keys: int
-    stages: int  # blocks of keys and values
     depth: int  # padded, like the width
     width: int
     pitches: tuple[int, int]  # bytes for a key, and for a value
@@ -37,18 +35,12 @@ class Blocks:
         row_bytes = max(depth, width) * dtype.itemsize
         keys = 64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16  # so that several groups share a unit
         gap = 0 if wgmma else 16  # an odd number of chunks keeps reads free of bank conflicts, as a swizzle does
-        doubled = wgmma and decide(_has_groups_to_spare, node.batch, node.m, settings.target.compute_units)
         pitches = depth * dtype.itemsize + gap, width * dtype.itemsize + gap
-        return cls(QUERIES << doubled, keys, STAGES if wgmma else 2, depth, width, pitches, wgmma)
+        return cls(keys, depth, width, pitches, wgmma)
 
     @property
     def nbytes(self) -> int:
-        return self.stages * self.keys * sum(self.pitches) + self.queries * self.pitches[0]
-
-
-def _has_groups_to_spare(batch: int, queries: int, units: int) -> bool:
-    """Then each takes twice the queries, and the keys are read half as often."""
-    return queries > QUERIES and batch * ceil_div(queries, QUERIES) >= 4 * units
+        return STAGES * self.keys * sum(self.pitches) + QUERIES * self.pitches[0]
 
 
 def prepare(node: Attention, settings: Settings) -> Tensor | None:
@@ -73,15 +65,15 @@ class TensorAttention(Attention):
         kernel.define_epilogue(
             "int batch, int m, int n", lambda _: (batch, m, vector_variable("n", self.width, 4)), [4]
         )
-        threads, is_narrow = 2 * blocks.queries, self.width <= NARROW
+        threads, is_narrow = 2 * QUERIES, self.width <= NARROW
         constants |= {"PADDED_DEPTH": blocks.depth, "PADDED_WIDTH": blocks.width, "ELEMENT_BYTES": dtype.itemsize}
-        constants |= {"THREADS": threads, "KEYS": blocks.keys, "STAGES": blocks.stages}
+        constants |= {"THREADS": threads, "KEYS": blocks.keys, "STAGES": STAGES}
         constants |= {"K_PITCH": blocks.pitches[0], "V_PITCH": blocks.pitches[1], "ZERO_IF_EMPTY": self.zero_if_empty}
         constants["SPAN"] = 64 if any(pitch % 128 for pitch in blocks.pitches) else 128
         on_hopper = job.settings.core == "wgmma" and job.settings.target.compute_capability
         launch = kernel.launch(
             "attention/tensor_cores.cl",
-            [self.batch * ceil_div(self.m, blocks.queries)],
+            [self.batch * ceil_div(self.m, QUERIES)],
             [threads],
             constants,
             flops=self.flops,

@@ -18,7 +18,7 @@ from ..quantized.matrix import packed_in
 from ..target import Settings
 from .operands import define_location, in_chunks, locate, operand_type
 from .product import Product, Tiled
-from .tensor_tiles import Tile, choose_tile, count_pieces
+from .tensor_tiles import Tile, choose_tile
 
 LARGEST_TF32 = float.fromhex("0x1.ffcp127")
 
@@ -45,27 +45,29 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     else:
         b = concatenate([high := to_tf32(b), b - high], 0) if dtype == FLOAT else b
         b = in_chunks(b, 16 // dtype.itemsize, dtype, settings)
-    tile = choose_tile(product, dtype == FLOAT, settings)
-    pieces = 1 if packed_in(b) is not None else count_pieces(product, a.shape[2] * dtype.itemsize, tile, settings)
-    if pieces == 1:
-        return TensorProduct(product, a, b, tile)
+    tile = choose_tile(product, dtype == FLOAT, packed_in(b) is None and product.dtype == FLOAT, settings)
+    result = TensorProduct(product, a, b, tile)
+    if tile.pieces == 1:
+        return result
     # Plain additions, which join whatever kernel reads the result.
-    parts = Copy(TensorProduct(product, a, b, tile, pieces), stored=FLOAT)
-    return reduce(add, (narrow(parts, 0, at, 1) for at in range(pieces)))
+    parts = Copy(result, stored=FLOAT)
+    return reduce(add, (narrow(parts, 0, at, 1) for at in range(tile.pieces)))
 
 
 class TensorProduct(Tiled):
-    def __init__(self, product: Product, a: Tensor, b: Tensor, tile: Tile, pieces: int = 1) -> None:
-        super().__init__(product, a, b, pieces=pieces)
-        self.tile, self.pieces = tile, pieces
+    def __init__(self, product: Product, a: Tensor, b: Tensor, tile: Tile) -> None:
+        super().__init__(product, a, b, pieces=tile.pieces)
+        self.tile = tile
 
     def generate(self, job: Job) -> list[Launch]:
         kernel, tile, (a, b), target = Kernel(job), self.tile, self.operands, job.settings.target
-        planes, depth = b.shape[0], a.shape[2] // self.pieces
+        planes, depth = b.shape[0], a.shape[2] // tile.pieces
         dtype = HALF if planes == 1 else FLOAT
         batch, m = variable("batch", self.batch), variable("m", self.m)
         chunk = 16 // dtype.itemsize
-        pointer_a = define_location(kernel, "a", "int batch, int m, int k", a, (source := variable("batch", a.shape[0]), m), chunk)
+        pointer_a = define_location(
+            kernel, "a", "int batch, int m, int k", a, (source := variable("batch", a.shape[0]), m), chunk
+        )
         at = (variable("plane", planes), source, variable("n", self.n))
         if unpacks := packed_in(b) is not None:
             value, pointer_b = kernel.element(b, (*at, vector_variable("k", depth, chunk))), ""
@@ -88,7 +90,7 @@ class TensorProduct(Tiled):
         tiles = self.batch * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
         resident = tile.resident(stages, planes, target)
         constants: dict[str, int | str] = {"BATCHES": self.batch, "M": self.m, "N": self.n, "K": depth}
-        constants["PIECES"] = self.pieces
+        constants["PIECES"] = tile.pieces
         constants |= {"A": pointer_a, "B": pointer_b, "ELEMENT_BYTES": dtype.itemsize, "PLANES": planes}
         constants |= {"TILE_M": tile.m, "TILE_N": tile.n, "FRAGMENTS": tile.fragments, "THREADS": tile.threads}
         constants |= {"STAGES": stages, "AHEAD": ahead, "OVERLAP": tile.overlap, "PERSISTENT": tile.persistent}
@@ -103,7 +105,7 @@ class TensorProduct(Tiled):
             [tile.threads],
             constants,
             flops=self.flops,
-            variant=f"{job.settings.core} {tile.m}x{tile.n}x{stages}" + f" in {self.pieces} pieces" * (self.pieces > 1),
+            variant=f"{job.settings.core} {tile.m}x{tile.n}x{stages}" + f" in {tile.pieces} pieces" * (tile.pieces > 1),
             hopper=resident if wgmma and target.compute_capability else 0,
             local_bytes=tile.local_bytes(stages, planes) if tile.registers(planes) <= relay.REGISTERS else None,
             wgmma_columns=tile.n if wgmma else 0,

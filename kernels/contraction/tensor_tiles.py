@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, NamedTuple
 
+from .. import relay
 from ..choices import Knob, choose
 from ..language.sizes import ceil_div, decide, hint, same, varies
-from ..language.types import FLOAT
 from ..relay import has_relays
 from ..target import Settings, Target
 from .product import Product
@@ -22,6 +23,7 @@ class Tile:
     fragments: int = 1  # blocks of 64 rows for each four warps
     overlap: int = 0  # steps of wgmma that may still run when the next starts; each takes a stage
     persistent: bool = False  # as many groups as fit at once share the tiles
+    pieces: int = 1  # that each sum is cut into, to occupy more units
 
     @property
     def threads(self) -> int:
@@ -42,9 +44,10 @@ class Tile:
 HALF_TILES = [
     Tile(192, 192, 4, overlap=1, persistent=True),
     Tile(128, 128, 3),
-    Tile(128, 96, 4, persistent=True),
+    Tile(128, 96, 3),
     Tile(128, 64, 3, persistent=True),
     Tile(64, 128, 4),
+    Tile(64, 96, 4, overlap=1),
     Tile(64, 64, 4),
     Tile(64, 32, 8, overlap=1),
 ]
@@ -72,60 +75,73 @@ HALF_COSTS = Costs(1.83e-5, 4.4e-4, 7e-6, 0, 0.109)
 FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
 TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
-LONG_SUM, SHORTEST_PIECE, MOST_PIECES = 16, 4, 8  # the first two in steps
-STREAMED = 0.0
+FEW_ROWS = 4096  # up to here, all layers change their tiles at powers of two, so that few sizes need a new relay
+LEG_FLOPS = 7e9  # a smaller product should fit in a relay
+PIECES = (2, 3, 4, 6, 8)
+ADDING, ADDING_ELEMENT = 2.0, 2.5e-6  # microseconds
+CROWD_ROWS, CROWD_FROM = 1024, 3e8
+CROWDED = 0.7  # how much a tile's cost in a stream counts, where other batches take the units that it leaves
 
 
-def choose_tile(product: Product, split: bool, settings: Settings) -> Tile:
-    batch, m, n, k = sizes = (product.batch, product.m, product.n, product.k)
-    tile = decide(_fastest, *sizes, varies(*product.shape), split, settings.target)
-    tile = choose(
-        TILE,
-        product.label,
-        sizes,
-        tile,
-        lambda: _ranked(hint(batch), hint(m), hint(n), hint(k), split, settings.target),
-    )
+class Problem(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    split: bool  # float32, in two planes
+    may_cut: bool
+    relays: bool
+    target: Target
+
+
+def choose_tile(product: Product, split: bool, may_cut: bool, settings: Settings) -> Tile:
+    """Only a relay makes it cheap enough to add up the pieces of sums that were cut."""
+    sizes, relays = (product.batch, product.m, product.n, product.k), has_relays(settings.target, settings.core)
+    may_cut &= relays and same(product.batch, 1) and not varies(product.k) and settings.algorithm == "auto"
+    rest = split, may_cut, relays, settings.target
+    tile = decide(_fastest, varies(*product.shape), *sizes, *rest)
+    tile = choose(TILE, product.label, sizes, tile, lambda: _ranked(Problem(*map(hint, sizes), *rest))[:8])
     # Without wgmma each warp loads all of B's fragments, so it should have more rows to use them on.
     return replace(tile, fragments=2) if settings.core == "mma" and tile.m == 128 and not split else tile
 
 
-def count_pieces(product: Product, row_bytes: int, tile: Tile, settings: Settings) -> int:
-    """Long sums in few tiles are cut up, to occupy more units. Only a relay makes adding them up cheap enough."""
-    fits = same(product.batch, 1) and product.dtype == FLOAT and not varies(row_bytes) and row_bytes % 128 == 0
-    if not (fits and has_relays(settings.target, settings.core) and settings.algorithm == "auto"):
-        return 1
-    tiles = ceil_div(product.m, tile.m) * ceil_div(product.n, tile.n)
-    return decide(_pieces, tiles, row_bytes // 128, settings.target.compute_units)
-
-
-def _pieces(tiles: int, steps: int, units: int) -> int:
-    most = min(MOST_PIECES, units // tiles, steps // SHORTEST_PIECE) if steps >= LONG_SUM else 1
-    return max((count for count in range(2, most + 1) if steps % count == 0), default=1)
+@lru_cache(maxsize=4096)
+def _fastest(will_vary: bool, *facts: Any) -> Tile:
+    problem = Problem(*facts)
+    if not will_vary:
+        return _ranked(problem)[0]
+    if problem.relays and problem.batch == 1 and problem.m <= FEW_ROWS and not problem.split:
+        return _ranked(problem._replace(m=max(64, 1 << (problem.m - 1).bit_length())))[0]
+    # Each tile is a program to build, so a layer keeps to a few.
+    few = {_ranked(problem._replace(batch=1, m=rows))[0] for rows in TYPICAL_ROWS}
+    tiles = _ranked(problem)
+    return next((tile for tile in tiles if tile in few), tiles[0])
 
 
 @lru_cache(maxsize=4096)
-def _fastest(batch: int, m: int, n: int, k: int, will_vary: bool, split: bool, target: Target) -> Tile:
-    tiles = _ranked(batch, m, n, k, split, target)
-    if not will_vary:
-        return tiles[0]
-    # Each tile is a program to build, so a layer keeps to a few.
-    few = {_ranked(1, rows, n, k, split, target)[0] for rows in TYPICAL_ROWS}
-    return next(tile for tile in tiles if tile in few)
+def _ranked(problem: Problem) -> list[Tile]:
+    batch, m, n, k, split, may_cut, relays, target = problem
+    costs, planes, step = FLOAT_COSTS if split else HALF_COSTS, 1 + split, 32 if split else 64
 
-
-def _ranked(batch: int, m: int, n: int, k: int, split: bool, target: Target) -> list[Tile]:
-    costs, planes, steps = FLOAT_COSTS if split else HALF_COSTS, 1 + split, ceil_div(k, 32 if split else 64)
+    def count(tile: Tile) -> float:
+        """Groups for each compute unit."""
+        return batch * tile.pieces * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units
 
     def time(tile: Tile) -> float:
-        share = math.ceil(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units)
-        area = tile.m * tile.n
+        area, steps, resident = (
+            tile.m * tile.n,
+            ceil_div(k, step * tile.pieces),
+            tile.resident(tile.stages, planes, target),
+        )
         busy = steps * (costs.multiply * area + costs.fetch * (tile.m + tile.n)) + costs.finish * area
-        rounds = math.ceil(share / tile.resident(tile.stages, planes, target))
-        alone = share * busy + rounds * (costs.start + steps * costs.wait)
-        count = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units
-        shared = count * (busy + (costs.start + steps * costs.wait) / tile.resident(tile.stages, planes, target))
-        return alone + STREAMED * (shared - alone)
+        waits, share = costs.start + steps * costs.wait, math.ceil(count(tile))
+        alone = share * busy + math.ceil(share / resident) * waits
+        crowded = CROWDED * (relays and not split and batch * m >= CROWD_ROWS and batch * m * n * k >= CROWD_FROM)
+        adding = ADDING + ADDING_ELEMENT * tile.pieces * m * n if tile.pieces > 1 else 0
+        return (1 - crowded) * alone + crowded * count(tile) * (busy + waits / resident) + adding
 
-    tiles = FLOAT_TILES if split else HALF_TILES
-    return sorted((tile for tile in tiles if tile.local_bytes(tile.stages, planes) < target.local_memory), key=time)
+    tiles = [t for t in (FLOAT_TILES if split else HALF_TILES) if t.local_bytes(t.stages, planes) < target.local_memory]
+    if relays and not split and batch * m * n * k * (1 if m <= FEW_ROWS else 2) < LEG_FLOPS:
+        tiles = [tile for tile in tiles if tile.registers(planes) <= relay.REGISTERS]
+    cut = (replace(tile, pieces=each) for tile in tiles for each in PIECES if may_cut and k % (each * step) == 0)
+    return sorted([*tiles, *(tile for tile in cut if count(tile) <= 1)], key=time)

@@ -46,6 +46,7 @@ class Binding:
         self._carried_arguments: list[tuple[Any, int, Block]] = []
         self._input_arguments: dict[Block, list[tuple[Any, int]]] = {}
         self.borrowable = {} if executable.tables else worth_borrowing(lowered)
+        self._relay_sizes: list[tuple[Any, int, int]] = []  # each one's argument, and its values alone and in a crowd
         self._commands: list[_Command] = []
         # Runs of launches that need no event, each followed by one that does.
         self._runs: list[tuple[list[tuple[Any, ...]], _Command | None]] = []
@@ -82,6 +83,8 @@ class Binding:
                 bare = []
             else:
                 bare.append(bare_arguments(command))
+                if executable.tables and number in plan.relays:
+                    self._relay_sizes.append((bare[-1][4], launch.global_size[0], plan.relays[number].narrow_size))
         self._runs.append((bare, None))
 
     def point_at(self, arena: Any, images: Sequence[Allocation], generation: int) -> None:
@@ -105,6 +108,14 @@ class Binding:
         for kernel, index, offset in self._result_arguments:
             kernel.set_arg(index, buffer)
             kernel._set_arg_buf(index + 1, _ulong(start + offset))
+
+    @property
+    def launches(self) -> int:
+        return len(self._commands)
+
+    def leave_room(self, crowded: bool) -> None:
+        for argument, alone, narrow in self._relay_sizes:
+            argument[0] = narrow if crowded else alone
 
     def replay(self, events: dict[int, Any], yields: bool) -> None:
         """Enqueues every launch. `events`, by step, starts with the upload's and gains those that are made.

@@ -225,7 +225,9 @@ class Device:
                 cl.enqueue_copy(self._weights_queue, allocation.buffer, data, dst_offset=allocation.offset)
             elif values.nbytes:
                 queue, flags = self._weights_queue, cl.map_flags.WRITE_INVALIDATE_REGION
-                mapped, _ = cl.enqueue_map_buffer(queue, allocation.buffer, flags, allocation.offset, (values.nbytes,), "u1")
+                mapped, _ = cl.enqueue_map_buffer(
+                    queue, allocation.buffer, flags, allocation.offset, (values.nbytes,), "u1"
+                )
                 np.ndarray(values.shape, values.dtype, mapped)[...] = values
                 mapped.base.release(queue).wait()
         return allocation

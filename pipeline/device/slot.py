@@ -29,6 +29,8 @@ from headrace.plan.plan import Plan
 # For each input, an array, or arrays to be joined along the first axis.
 Feed = Mapping[str, Array | Sequence[Array]]
 
+FEW_LAUNCHES = 8  # hold the GIL too briefly to matter
+
 _status = struct.Struct("=iiQ")
 
 
@@ -125,7 +127,7 @@ class Slot:
         If an input is borrowed instead, `on_read` is not called: the arrays are needed until the run ends.
         """
         assert self._arena is not None
-        plan, binding, arena, events = executable.plan, self._bindings[executable], self._arena.buffer, self._events
+        plan, binding, arena = executable.plan, self._bindings[executable], self._arena.buffer
         layout = plan.layout
         try:
             began = time.perf_counter_ns()
@@ -144,38 +146,43 @@ class Slot:
             if not self._borrowed:
                 on_read()
             staged = time.perf_counter_ns()
-
-            source, start, size = arena, layout.status, layout.outputs_end - layout.status
-            into = None
-            if self._lends(binding, size):
-                into = self._loan = self._pool.borrow(size + ALIGNMENT, may_allocate=may_block)
-                if self.device.connection.unified:
-                    if into is not None:  # the kernels write straight into the memory that the caller will get
-                        source = self._loan_buffer = self.device.buffer_over(into)
-                        start = 0
-                        status = np.array([0, self._entropy.getrandbits(64)], np.uint64)
-                        cl.enqueue_fill_buffer(self._queues[0], source, status, 0, STATUS_BYTES)
-                    binding.point_results_at(source, start)
-            events[0] = self._transfer.upload(arena)
-            if binding.upload_awaited:
-                self._queues[0].flush()
-            traffic, is_discrete = self.device.traffic, not self.device.connection.unified
-            crowded = is_discrete and traffic.has_company()
-            # Batches that share a pass over the weights must run together.
-            defers = crowded and layout.input_bytes >= 2 * SHARE_BYTES and not isinstance(binding, Passenger)
-            with traffic.deferred(self._queues[0]) if defers else nullcontext():
-                binding.replay(events, yields=crowded and not defers)
-                waits = [events[index] for index in plan.steps[-1].waits]
-                self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
-            self._queues[0].flush()
-            if is_discrete:
-                traffic.enter(self, self._download)
+            self._enqueue(executable, binding, arena, may_block)
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"starting a batch failed: {error}") from error
         finally:
             if isinstance(binding, Passenger):
                 self.device.conveyor.forget(binding)
+
+    def _enqueue(self, executable: Executable, binding: Binding, arena: Any, may_block: bool) -> None:
+        plan, layout, events = executable.plan, executable.plan.layout, self._events
+        source, start, size = arena, layout.status, layout.outputs_end - layout.status
+        into = None
+        if self._lends(binding, size):
+            into = self._loan = self._pool.borrow(size + ALIGNMENT, may_allocate=may_block)
+            if self.device.connection.unified:
+                if into is not None:  # the kernels write straight into the memory that the caller will get
+                    source = self._loan_buffer = self.device.buffer_over(into)
+                    start = 0
+                    status = np.array([0, self._entropy.getrandbits(64)], np.uint64)
+                    cl.enqueue_fill_buffer(self._queues[0], source, status, 0, STATUS_BYTES)
+                binding.point_results_at(source, start)
+        events[0] = self._transfer.upload(arena)
+        if binding.upload_awaited:
+            self._queues[0].flush()
+        traffic, is_discrete = self.device.traffic, not self.device.connection.unified
+        crowded = is_discrete and traffic.has_company()
+        binding.leave_room(crowded)
+        crowded &= binding.launches > FEW_LAUNCHES
+        # Batches that share a pass over the weights must run together.
+        defers = crowded and layout.input_bytes >= 2 * SHARE_BYTES and not isinstance(binding, Passenger)
+        with traffic.deferred(self._queues[0]) if defers else nullcontext():
+            binding.replay(events, yields=crowded and not defers)
+            waits = [events[index] for index in plan.steps[-1].waits]
+            self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
+        self._queues[0].flush()
+        if is_discrete:
+            traffic.enter(self, self._download)
 
     def lends_outputs(self) -> bool:
         """Whether `finish` has no large output to copy."""
