@@ -26,11 +26,11 @@ constant sampler_t SAMPLER = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | C
 #define VECTORISED {{ "__attribute__((vec_type_hint(float16)))" if cpu and local == (1, 1, 1) }}
 
 // A template opens with `KERNEL { BIND_POINTERS;`. Generated functions get every argument through PARAMETERS.
-#ifndef ENTRY  // a relay has its own
-#define ENTRY kernel VECTORISED __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel(
+#ifndef KERNEL_HEAD  // a relay has its own
+#define KERNEL_HEAD kernel VECTORISED __attribute__((reqd_work_group_size({{ local | join(", ") }}))) void {{ name }}_kernel(
 #define LOCAL(kind, name, count) local kind name[count]
 #endif
-#define KERNEL ENTRY \
+#define KERNEL KERNEL_HEAD \
 {% for pointer, kind, writes in pointers %}
     {{ declared(kind, writes, "restrict ") }}{{ pointer }}, ulong {{ pointer }}_offset{{ "" if loop.last else "," }} \
 {% endfor %}

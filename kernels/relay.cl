@@ -21,13 +21,13 @@ static inline uint own_place(void) { return get_local_id(0); }
 {% for leg in legs %}
 
 #define LEG_THREADS {{ leg.threads }}
-#define ENTRY INLINE void leg{{ loop.index0 }}(local uchar *pool, uint team, uint group_number, uint group_count,
+#define KERNEL_HEAD INLINE void leg{{ loop.index0 }}(local uchar *pool, uint team, uint group_number, uint group_count,
 {% set number = loop.index0 %}
 {% for name in leg.names %}
 #define {{ name }} leg{{ number }}_{{ name }}
 {% endfor %}
 {{ leg.text }}
-{% for name in ("LEG_THREADS", "ENTRY") + leg.names + leg.macros %}
+{% for name in ("LEG_THREADS", "KERNEL_HEAD") + leg.names + leg.macros %}
 #undef {{ name }}
 {% endfor %}
 {% endfor %}

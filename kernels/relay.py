@@ -118,7 +118,7 @@ def _leg(kind: Kind) -> dict[str, object]:
     return vars(kind) | {
         "text": text,
         "names": tuple(dict.fromkeys(functions + types)),
-        "macros": tuple(name for name in dict.fromkeys(macros) if name not in ("ENTRY", "LOCAL")),
+        "macros": tuple(name for name in dict.fromkeys(macros) if name not in ("KERNEL_HEAD", "LOCAL")),
         "local_bytes": kind.local_bytes,
         "teams": kind.teams,
     }
