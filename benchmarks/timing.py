@@ -34,6 +34,15 @@ def seconds(work: Callable[..., object], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
+def wait_until_idle() -> None:
+    """ONNX Runtime's threads spin for tens of milliseconds after a call, and would slow whatever is timed next."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def time_ways(
     ways: Mapping[str, Way], batches: Sequence[Batch], rounds: int, after_round: Callable[[], object] = lambda: None
 ) -> dict[str, list[float]]:
@@ -43,9 +52,11 @@ def time_ways(
     for _ in range(rounds):
         wait_turn()
         for name, way in ways.items():
+            wait_until_idle()
             if not times[name] or once[name] < ROUND_SECONDS:
                 once[name] = seconds(way, batches)  # also wakes the clocks and caches after the wait
             work = list(batches) * math.ceil(ROUND_SECONDS / once[name])
             times[name].append(seconds(way, work) * 1e3 / len(work))
             after_round()
+        wait_until_idle()
     return times

@@ -82,7 +82,10 @@ class Relay:
     def fill_table(self, locate: Callable[[Block | Weight], tuple[int, int]]) -> Array:
         """`locate` gives the number of a buffer, and the offset in it."""
         table = np.zeros(self.table.nbytes, np.uint8)
-        ends, rows = table[ENDS_AT:ARRIVALS_AT].view(np.uint16), table[WORDS_AT:].view(np.uint64).reshape(-1, self._words)
+        ends, rows = (
+            table[ENDS_AT:ARRIVALS_AT].view(np.uint16),
+            table[WORDS_AT:].view(np.uint64).reshape(-1, self._words),
+        )
         for number, leg in enumerate(self.legs):
             groups = leg.global_size[0] // leg.local_size[0]
             words = [self._kinds[Kind.of(leg)], groups]

@@ -40,7 +40,6 @@ class Lane:
         self.reserved: deque[Call] = deque()  # calls for this lane alone
         self._recorder = recorder
         self._soon = SOON[runner.info.kind]
-        self._unified = runner.device.connection.unified
         # How far a caller has brought the guest.
         self._started: Executable | None = None
         self._result: Result | None = None
@@ -55,10 +54,12 @@ class Lane:
                 executable = self.runner.find(call.arrays)
                 if executable is None or not self.slot.is_ready(executable):
                     return 0
-                plan = executable.plan
+                plan, connection = executable.plan, self.device.connection
                 stay = alone and executable.seconds < self._soon and plan.layout.port_bytes < SMALL_BYTES
-                # Mapping waits for the device, so it is only quick when nothing else is running.
-                if stay or (not self._unified and plan.layout.input_bytes < SMALL_BYTES):
+                # Mapping waits for the device, so it is only quick when nothing else is running. And a CPU's
+                # runtime has a core fewer until a thread waits for it, which only a brief batch can afford.
+                is_quick = not connection.unified or (connection.shares_pointers and executable.seconds < self._soon)
+                if stay or (is_quick and plan.layout.input_bytes < SMALL_BYTES):
                     if len(plan.steps) > FEW_STEPS:
                         return 0
                     self._started = executable

@@ -103,7 +103,7 @@ class Scheduler:
                 return 0
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
         stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay)
-        if not stay and not (comes_back and lane.can_finish_here()):
+        if not stay and not (comes_back and call.read and lane.can_finish_here()):
             lane.inbox.put(call)
         return stay
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import headrace
 from headrace import lane, runner
+from headrace.device.discovery import Connection
 from headrace.device.slot import Slot
 
 VOCABULARY, WIDTH = 50, 32
@@ -91,6 +92,11 @@ def use_staging_memory(monkeypatch):
     """Treats the device as one with memory of its own, as a GPU is."""
     connect = runner.connect
     monkeypatch.setattr(runner, "connect", lambda *arguments: replace(connect(*arguments), unified=False))
+
+
+def use_mapped_memory(monkeypatch):
+    """Treats the device as one that takes no pointers of the host's, as PoCL is."""
+    monkeypatch.setattr(Connection, "shares_pointers", property(lambda _: False))
 
 
 def lane_threads():

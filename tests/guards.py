@@ -49,7 +49,7 @@ def guarded():
 
     def poison_and_start(slot, *arguments, **keywords):
         queue = slot._queues[0]
-        cl.enqueue_copy(queue, slot._arena.buffer, np.full(slot._arena.nbytes, POISON, np.uint8))
+        cl.enqueue_copy(queue, slot._arena.buffer, np.full(slot._arena.buffer.size, POISON, np.uint8))
         for _, allocation in slot._album._held:  # a driver keeps stores inside an image, so these need no fence
             size = allocation.buffer.shape
             pixels = np.full((size[1], size[0] * allocation.buffer.element_size), POISON, np.uint8)
@@ -58,7 +58,7 @@ def guarded():
 
     def finish_and_check(slot, executable):
         result, layout = finish(slot, executable), executable.plan.layout
-        arena = np.empty(layout.nbytes, np.uint8)
+        arena = np.empty(slot._arena.buffer.size, np.uint8)
         cl.enqueue_copy(slot._queues[0], arena, slot._arena.buffer)
         arena[layout.inputs : layout.status + STATUS_BYTES] = POISON
         for block, offset in layout.offsets.items():

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from engines import use_mapped_memory
 
 import headrace
 from headrace.kernels.target import Settings
@@ -250,7 +251,10 @@ def test_the_cpus_softmax_takes_rows_of_any_length(shape):
 
 
 @CPU
-def test_large_inputs_are_read_in_place_wherever_they_start():
+@pytest.mark.parametrize("mapped", [False, True])
+def test_large_inputs_are_read_in_place_wherever_they_start(mapped, monkeypatch):
+    if mapped:
+        use_mapped_memory(monkeypatch)
     g = headrace.Graph()
     g.output("y", g.op("Sub", g.input("a", (300, 400)), g.input("b", (300, 400))))
     memory = normal(3 * 120_000)

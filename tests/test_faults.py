@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from engines import assert_right, encoder, lane_threads, run_all, tokens, use_staging_memory
+from engines import assert_right, encoder, lane_threads, run_all, tokens, use_mapped_memory, use_staging_memory
 
 import headrace
 from headrace import BlockingEngine, Engine
@@ -58,6 +58,8 @@ def test_a_failed_call_to_the_driver_fails_one_batch_and_the_engine_goes_on(kind
     owner, name, staged = CALLS[kind]
     if staged:
         use_staging_memory(monkeypatch)
+    elif "map" in kind:
+        use_mapped_memory(monkeypatch)
     batches = [tokens(0), tokens(1), tokens(2, 7, 400), tokens(3, 7, 400)]
     for victim in range(0, 100):
         with BlockingEngine.open(encoder(), queues=1, profile=name == "enqueue_nd_range_kernel") as engine:

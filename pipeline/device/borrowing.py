@@ -3,10 +3,12 @@
 import ctypes
 import threading
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from headrace.device.discovery import Connection
 from headrace.device.driver import cl
 from headrace.kernels.launch import ALIGNMENT, Array, Lowered, Port
 
@@ -17,14 +19,14 @@ _lock = threading.Lock()
 _active: weakref.WeakSet["Borrowed"] = weakref.WeakSet()
 
 
+@dataclass(eq=False)
 class Borrowed:
-    """A buffer over an array, which it keeps alive. It starts at the aligned address just below, in the same page."""
+    """What kernels read an array through. It keeps the array alive."""
 
-    def __init__(self, context: Any, array: Array, address: int) -> None:
-        self.array, self.offset = array, address % ALIGNMENT
-        self.start, self.end = address - self.offset, address + array.nbytes
-        memory = np.frombuffer(memoryview(ctypes.cast(self.start, _LARGEST).contents), np.uint8, self.end - self.start)
-        self.buffer = cl.Buffer(context, cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR, 0, memory)
+    array: Array
+    buffer: Any
+    offset: int = 0
+    span: range = range(0)  # the addresses under a buffer
 
 
 _LARGEST = ctypes.POINTER(ctypes.c_uint8 * (1 << 40))  # one type for all sizes, since ctypes keeps each that it makes
@@ -43,15 +45,25 @@ def worth_borrowing(lowered: Lowered) -> dict[str, Port]:
     }
 
 
-def borrow(context: Any, port: Port, array: object) -> Borrowed | None:
-    """None if the array needs converting, or shares memory with a borrowed one, which OpenCL does not allow."""
+def borrow(connection: Connection, port: Port, array: object) -> Borrowed | None:
+    """None if the array needs converting, or if a buffer over it would overlap another, which OpenCL does not allow."""
     if not isinstance(array, np.ndarray) or array.dtype != port.dtype or array.nbytes != port.block.nbytes:
         return None
-    if not (array.flags.c_contiguous and array.flags.aligned):
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):
         return None
+    if connection.shares_pointers:  # pyopencl takes only memory that may be written
+        return Borrowed(array, cl.SVM(array if flags.writeable else _memory_at(array.ctypes.data, array.nbytes)))
     start = array.ctypes.data
+    span = range(start - start % ALIGNMENT, start + array.nbytes)  # from an aligned address in the same page
     with _lock:
-        if any(each.start < start + array.nbytes and start - start % ALIGNMENT < each.end for each in _active):
+        if any(each.span.start < span.stop and span.start < each.span.stop for each in _active):
             return None
-        _active.add(borrowed := Borrowed(context, array, start))
+        usage = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+        buffer = cl.Buffer(connection.context, usage, 0, _memory_at(span.start, len(span)))
+        _active.add(borrowed := Borrowed(array, buffer, start - span.start, span))
     return borrowed
+
+
+def _memory_at(address: int, nbytes: int) -> Array:
+    return np.frombuffer(memoryview(ctypes.cast(address, _LARGEST).contents), np.uint8, nbytes)

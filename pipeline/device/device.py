@@ -49,7 +49,7 @@ def host_memory(nbytes: int) -> Array:
 class Allocation:
     """Device memory, freed with the last reference to it."""
 
-    buffer: Any  # or an image
+    buffer: Any  # or an image, or a shared pointer
     nbytes: int
     offset: int = 0
     slab: "Allocation | None" = None  # the whole of the buffer, if this is a weight that shares it
@@ -105,13 +105,17 @@ class Device:
             name = self.connection.info.name
             raise DeviceError(f"{what} would take {nbytes:,} bytes, but {name} allocates at most {limit:,} at once")
 
-    def allocate(self, nbytes: int, *, is_weight: bool = False, image: Image | None = None) -> Allocation:
+    def allocate(
+        self, nbytes: int, *, is_weight: bool = False, is_arena: bool = False, image: Image | None = None
+    ) -> Allocation:
         size = footprint(nbytes)
         flags = cl.mem_flags.READ_ONLY if is_weight else cl.mem_flags.READ_WRITE
         with reporting(f"allocating {size:,} bytes"):
             if image:
                 form = cl.ImageFormat(cl.channel_order.RGBA, getattr(cl.channel_type, CHANNEL_TYPES[image.dtype.name]))
                 buffer = cl.create_image(self.connection.context, flags, form, (image.width, image.height))
+            elif is_arena and self.connection.shares_pointers:
+                buffer = cl.SVM(host_memory(size))
             elif self.is_cpu and size >= HUGE_PAGE:
                 buffer = self.buffer_over(host_memory(size), flags)
             else:

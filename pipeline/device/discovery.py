@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
@@ -46,6 +47,13 @@ class Connection:
     context: Any
     device: Any  # may be a sub-device, of which PoCL's context lists only the parent
     unified: bool  # the device works in the host's memory
+
+    @cached_property
+    def shares_pointers(self) -> bool:
+        """Whether kernels may be given any address of the host's, with no buffer to make or map."""
+        if not self.unified or self.info.kind != "cpu" or self.device.version.startswith("OpenCL 1."):
+            return False
+        return bool(self.device.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM)
 
 
 _connections: dict[tuple[int, int | None], Connection] = {}

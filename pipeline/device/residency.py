@@ -52,7 +52,7 @@ class Residency:
             with self._returned:
                 self._returned.wait_for(lambda: self._lent < self._budget.arenas)
                 self._idle.sort(key=liked)
-                arena = self._idle.pop() if self._idle else self._device.allocate(self._budget.arena)
+                arena = self._idle.pop() if self._idle else self._device.allocate(self._budget.arena, is_arena=True)
                 self._lent += 1
             album = self._albums.setdefault(arena, Album(self._device, self._budget.images))
             return arena, album, self._routes[executable]

@@ -21,7 +21,7 @@ from headrace.device.device import Allocation, Device, Executable
 from headrace.device.driver import cl, reporting
 from headrace.device.passenger import Passenger
 from headrace.device.traffic import has_ended
-from headrace.device.transfer import LEND_BYTES, Mapped, OutputPool, Pinned, Transfer, roomy
+from headrace.device.transfer import LEND_BYTES, OutputPool, Transfer, choose_transfer, roomy
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Array, Block
 from headrace.plan.plan import Plan
@@ -93,7 +93,7 @@ class Slot:
         with reporting("preparing a batch"):
             if not self._queues:
                 queue = self.device.queue(profile=self._profile)
-                self._transfer = Mapped(queue) if self.device.connection.unified else Pinned(self.device, queue)
+                self._transfer = choose_transfer(self.device, queue)
                 self._queues.append(queue)
             while len(self._queues) < executable.plan.queues:
                 self._queues.append(self.device.queue(profile=self._profile))
@@ -103,7 +103,7 @@ class Slot:
                 size = layout.nbytes if self._arena is None else roomy(layout.nbytes)
                 self._arena = None  # freed first, so that both never count at once
                 fits = size < self.device.connection.target.max_allocation // 2
-                self._arena = self.device.allocate(size if fits else layout.nbytes)
+                self._arena = self.device.allocate(size if fits else layout.nbytes, is_arena=True)
             try:
                 images = self._album.provide(layout.images) if layout.images else []
             finally:
@@ -142,11 +142,11 @@ class Slot:
             copy_all(_input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
             for block, table in executable.tables.items():
                 memory[layout.offsets[block] - layout.inputs :][: block.nbytes] = table
-            _status.pack_into(memory.data, layout.input_bytes, 0, 0, self._entropy.getrandbits(64))
+            memory.data[layout.input_bytes :] = self._fresh_status()
             if not self._borrowed:
                 on_read()
             staged = time.perf_counter_ns()
-            self._enqueue(executable, binding, arena, may_block)
+            self._enqueue(plan, binding, arena, may_block)
             self._marks = (began, staged, time.perf_counter_ns())
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"starting a batch failed: {error}") from error
@@ -154,35 +154,35 @@ class Slot:
             if isinstance(binding, Passenger):
                 self.device.conveyor.forget(binding)
 
-    def _enqueue(self, executable: Executable, binding: Binding, arena: Any, may_block: bool) -> None:
-        plan, layout, events = executable.plan, executable.plan.layout, self._events
+    def _enqueue(self, plan: Plan, binding: Binding, arena: Any, may_block: bool) -> None:
+        layout, events, traffic, queue = plan.layout, self._events, self.device.traffic, self._queues[0]
+        is_discrete = not self.device.connection.unified
         source, start, size = arena, layout.status, layout.outputs_end - layout.status
-        into = None
         if self._lends(binding, size):
-            into = self._loan = self._pool.borrow(size + ALIGNMENT, may_allocate=may_block)
-            if self.device.connection.unified:
-                if into is not None:  # the kernels write straight into the memory that the caller will get
-                    source = self._loan_buffer = self.device.buffer_over(into)
+            self._loan = self._pool.borrow(size + ALIGNMENT, may_allocate=may_block)
+            if not is_discrete:  # the kernels write straight into the memory that the caller will get
+                if self._loan is not None:
+                    source = self._loan_buffer = self._transfer.in_place(self._loan, self._fresh_status())
                     start = 0
-                    status = np.array([0, self._entropy.getrandbits(64)], np.uint64)
-                    cl.enqueue_fill_buffer(self._queues[0], source, status, 0, STATUS_BYTES)
                 binding.point_results_at(source, start)
-        events[0] = self._transfer.upload(arena)
+        events[0] = self._transfer.upload(arena, binding.upload_awaited or self._profile)
         if binding.upload_awaited:
-            self._queues[0].flush()
-        traffic, is_discrete = self.device.traffic, not self.device.connection.unified
+            queue.flush()
         crowded = is_discrete and traffic.has_company()
         binding.leave_room(crowded)
         crowded &= binding.launches > FEW_LAUNCHES
         # Batches that share a pass over the weights must run together.
         defers = crowded and layout.input_bytes >= 2 * SHARE_BYTES and not isinstance(binding, Passenger)
-        with traffic.deferred(self._queues[0]) if defers else nullcontext():
+        with traffic.deferred(queue) if defers else nullcontext():
             binding.replay(events, yields=crowded and not defers)
             waits = [events[index] for index in plan.steps[-1].waits]
-            self._results, self._download = self._transfer.download(source, start, start + size, waits, into)
-        self._queues[0].flush()
+            self._results, self._download = self._transfer.download(source, start, start + size, waits, self._loan)
+        queue.flush()
         if is_discrete:
             traffic.enter(self, self._download)
+
+    def _fresh_status(self) -> bytes:
+        return _status.pack(0, 0, self._entropy.getrandbits(64))
 
     def lends_outputs(self) -> bool:
         """Whether `finish` has no large output to copy."""
@@ -205,8 +205,6 @@ class Slot:
             outputs, viewed, copies = _output_copies(plan, memory, lent)
             copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
             self._transfer.close()
-            if self._loan_buffer is not None:
-                self._queues[0].finish()  # the device must be done with the memory before it is the caller's
             inputs = self._staged_inputs(plan) if overflowed else {}
             timing = self._timing(self._bindings[executable], arrived) if self._profile else None
         except (cl.Error, MemoryError) as error:
@@ -247,7 +245,7 @@ class Slot:
         """Points the kernels at the arrays that they can read in place, and gives the rest."""
         assert self._arena is not None
         for name, port in binding.borrowable.items():
-            if borrowed := borrow(self.device.connection.context, port, feed[name]):
+            if borrowed := borrow(self.device.connection, port, feed[name]):
                 self._borrowed[name] = borrowed
                 binding.point_input_at(port.block, borrowed.buffer, borrowed.offset)
             else:

@@ -113,7 +113,11 @@ class Transfer(Protocol):
     def open(self, arena: Any, start: int, nbytes: int) -> Array:
         """Host memory to fill, which `upload` puts in the arena at `start`."""
 
-    def upload(self, arena: Any) -> Any: ...
+    def upload(self, arena: Any, is_watched: bool) -> Any:
+        """There need be no event unless it `is_watched`."""
+
+    def in_place(self, results: Array, status: bytes) -> Any:
+        """What lets kernels write to this memory, which is to start with `status`. None if they cannot."""
 
     def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
         """Host memory that holds these bytes from when the event completes until `close`."""
@@ -127,9 +131,10 @@ class Transfer(Protocol):
 class Mapped:
     """For a device that works in the host's memory: the arena itself is mapped, and nothing is moved."""
 
-    def __init__(self, queue: Any) -> None:
-        self._queue = queue
+    def __init__(self, device: Device, queue: Any) -> None:
+        self._device, self._queue = device, queue
         self._mapped: Any = None
+        self._is_in_place = False
 
     def reserve(self, upload: int, download: int) -> None:
         pass
@@ -140,9 +145,14 @@ class Mapped:
         self._mapped = memory.base
         return memory
 
-    def upload(self, arena: Any) -> Any:
+    def upload(self, arena: Any, is_watched: bool) -> Any:
         mapped, self._mapped = self._mapped, None
         return mapped.release(self._queue)
+
+    def in_place(self, results: Array, status: bytes) -> Any:
+        buffer, self._is_in_place = self._device.buffer_over(results), True
+        cl.enqueue_fill_buffer(self._queue, buffer, np.frombuffer(status, np.uint8), 0, len(status))
+        return buffer
 
     def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
         memory, event = cl.enqueue_map_buffer(
@@ -153,13 +163,46 @@ class Mapped:
 
     def close(self) -> None:
         if self._mapped is not None:
-            self.upload(None)
+            self.upload(None, False)
+        if self._is_in_place:
+            self._is_in_place = False
+            self._queue.finish()  # the device must be done with the memory before it is the caller's
 
     def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
         """The arena has the only copy, so a plan that may run again must keep its inputs."""
         memory = np.empty(nbytes, np.uint8)
         cl.enqueue_copy(self._queue, memory, arena, src_offset=start)
         return memory
+
+
+class Shared:
+    """For a device that takes the host's pointers: the arena is plain memory, and only kernels are enqueued."""
+
+    def __init__(self, device: Device, queue: Any) -> None:
+        self._queue = queue
+
+    def reserve(self, upload: int, download: int) -> None:
+        pass
+
+    def open(self, arena: Any, start: int, nbytes: int) -> Array:
+        memory: Array = arena.mem[start : start + nbytes]
+        return memory
+
+    def upload(self, arena: Any, is_watched: bool) -> Any:
+        return cl.enqueue_marker(self._queue) if is_watched else None
+
+    def in_place(self, results: Array, status: bytes) -> Any:
+        results.data[: len(status)] = status
+        return cl.SVM(results)
+
+    def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
+        return arena.mem[start:end], cl.enqueue_marker(self._queue, waits)
+
+    def close(self) -> None:
+        pass
+
+    def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
+        return self.open(arena, start, nbytes).copy()
 
 
 class Pinned:
@@ -181,7 +224,10 @@ class Pinned:
         self._filled, self._start = self._in[:nbytes], start
         return self._filled
 
-    def upload(self, arena: Any) -> Any:
+    def in_place(self, results: Array, status: bytes) -> Any:
+        return None
+
+    def upload(self, arena: Any, is_watched: bool) -> Any:
         event = cl._cl._enqueue_write_buffer(self._queue, arena, self._filled, self._start, None, False)
         self._queue.flush()  # so that it runs while the kernels are being enqueued
         return event
@@ -195,3 +241,8 @@ class Pinned:
 
     def uploaded(self, arena: Any, start: int, nbytes: int) -> Array:
         return self._filled.copy()
+
+
+def choose_transfer(device: Device, queue: Any) -> Transfer:
+    connection = device.connection
+    return (Shared if connection.shares_pointers else Mapped if connection.unified else Pinned)(device, queue)
