@@ -157,6 +157,7 @@ CASES = {
     "cumulative sum": Case("CumSum", [x(256, 4000), 1], lambda t, a: a.cumsum(1)),
     "top 50 of logits": top(x(8, 50257), 50),
     "top 4 of short rows": top(x(8192, 64), 4),
+    "triangle": Case("Trilu", [x(4, 500, 500)], lambda t, a: a.triu()),
     "resize nearest": resize(x(1, 128, 40, 40), 2.0, "nearest", "nearest"),
     "resize linear": resize(x(1, 21, 64, 64), 4.0, "linear", "bilinear"),
     "resize cubic": resize(x(1, 3, 480, 640), 0.5, "cubic", "bicubic"),

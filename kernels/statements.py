@@ -1,7 +1,7 @@
 """Turns expressions into OpenCL C statements, for one value or for a vector of neighbours."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -109,6 +109,8 @@ class Statements:
                 whole = not x.args[1].lanes and first_of_run(x.args[0]) is not None
             elif x.kind == "call":
                 whole = x.data.vectors and (is_float(x.dtype) or x.data.cost > 32 or any(map(self._is_whole, x.args)))
+            elif x.kind == "sum":
+                whole = all(self._is_whole(term) for term in x.args if term.lanes)
             elif x.kind == "checked":
                 whole = self._is_whole(x.args[0]) and not x.args[1].lanes
             else:
@@ -130,6 +132,8 @@ class Statements:
             return self._declare(x.dtype, self.width, self._read(x, first, 0, self.width))
         if x.kind == "checked":
             return self._declare(x.dtype, self.width, self._check(x, self.value(x.args[0]), 0, self.width))
+        if x.kind == "sum":
+            return self._declare(x.dtype, self.width, self._sum(x, self.value))
         if x.kind == "pixel":
             lanes = [self._read_pixel(x, lane) for lane in range(self.width)]
             return self._declare(x.dtype, self.width, f"({kind})({', '.join(lanes)})")
@@ -154,7 +158,7 @@ class Statements:
             case "lane":
                 return str(lane)
             case "sum":
-                text = self._sum(x, lane)
+                text = self._sum(x, lambda term: self.scalar(term, lane))
             case "quotient" | "remainder":
                 text = self._divide(x, lane)
             case "read":
@@ -180,10 +184,10 @@ class Statements:
         text = repr(value) if x.dtype == DOUBLE else f"{np.float32(value)!s}f"
         return f"({text})" if text.startswith("-") else text
 
-    def _sum(self, x: Expr, lane: int) -> str:
+    def _sum(self, x: Expr, text_of: Callable[[Expr], str]) -> str:
         parts = []
         for term, coefficient in zip(x.args, x.data[0], strict=True):
-            name = self.scalar(term, lane)
+            name = text_of(term)
             parts.append(name if same(coefficient, 1) else f"{name} * {self.scope.size(coefficient)}")
         return " + ".join(parts if same(x.data[1], 0) else [*parts, self.scope.size(x.data[1])])
 

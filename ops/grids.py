@@ -29,18 +29,19 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 def _diagonals(rows: int, columns: int) -> Tensor:
     """Each element's distance above the main diagonal."""
-    return (views.iota(columns, 1, 2) - views.iota(rows, 0, 2)).astype(INT64)
+    return views.iota(columns, 1, 2) - views.iota(rows, 0, 2)
 
 
 @operator("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
-    distance, limit = _diagonals(*x.shape[-2:]), 0 if k is None else k
+    distance = _diagonals(*x.shape[-2:])
+    limit = 0 if k is None else f.minimum(f.maximum(k, -(2**30)), 2**30).astype(distance.dtype)
     return f.where(distance >= limit if upper else distance <= limit, x, 0)
 
 
 @operator("EyeLike", shape_only=True)
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return f.equal(_diagonals(*x.shape), k).astype(x.dtype if dtype is None else type_of(dtype))
+    return f.equal(_diagonals(*x.shape).astype(INT64), k).astype(x.dtype if dtype is None else type_of(dtype))
 
 
 def _reflect(at: Expr, size: int) -> Expr:
@@ -61,7 +62,8 @@ def _extended(x: Tensor, shape: Sequence[int], before: Sequence[int], mode: str)
         raise Invalid(f"cannot extend the empty shape {old} to {tuple(shape)}")
 
     def source(at: Expr, size: int) -> Expr:
-        return f.where((at >= 0) & (at < size), at, border(at, size))  # so that the inside is read in whole vectors
+        """Written so that the inside is read in whole vectors, as a remainder already is."""
+        return border(at, size) if mode == "wrap" else f.where((at >= 0) & (at < size), at, border(at, size))
 
     def locate(index: Index) -> list[Expr]:
         axes = zip(index, before, old, shape, strict=True)

@@ -141,7 +141,7 @@ def count_unsuppressed(
     order = argsort(f.where(eligible, scores, -math.inf), 2, descending=True)
     a, b = views.narrow(boxes, 2, 0, 2), views.narrow(boxes, 2, 2, 2)
     corners = views.concatenate([a - b / 2, a + b / 2] if center_point_box else [f.minimum(a, b), f.maximum(a, b)], 2)
-    ranked = compute((*scores.shape, 4), lambda index: corners[index[0], order[index[:3]], index[3]])
+    ranked = compute((4, *scores.shape), lambda index: corners[index[1], order[index[1:]], index[0]])
     kept = Suppress(ranked, _taken(eligible, order), most.astype(INT64), overlap.astype(ranked.dtype))
     count, positions = _selected(kept.astype(BOOL))
     return [count, (positions, order)]

@@ -11,8 +11,13 @@ KERNEL {
     for (long kept = 0; kept < most(row); kept++, best++) {
         while (best < COUNT && !stays[best]) best++;
         if (best == COUNT) break;
-        for (int box = best + 1 + lane; box < COUNT && eligible(row, box); box += LANES)
-            if (stays[box] && overlap(row, best, box)) stays[box] = 0;
+        int box = best + 1 + lane;
+{% if width > 1 %}
+        for (; box + {{ width }} <= COUNT && eligible(row, box); box += {{ width }})
+            vstore{{ width }}(vload{{ width }}(0, stays + box) & ~overlap{{ width }}(row, best, box), 0, stays + box);
+{% endif %}
+        for (; box < COUNT && eligible(row, box); box += LANES)
+            if (stays[box] && overlap1(row, best, box)) stays[box] = 0;
         barrier(CLK_GLOBAL_MEM_FENCE);
     }
     for (int box = best + lane; box < COUNT; box += LANES) stays[box] = 0;

@@ -11,7 +11,7 @@ from ..launch import Launch
 class Suppress(Generated):
     """1 for each box that stays: at most `most` of a row, none with more than `overlap` of its union with another.
 
-    `boxes` is [images, classes, count, 4], best first, each its low corner and then its high one. The `eligible` ones
+    `boxes` is [4, images, classes, count]: the low corners and then the high ones, best first. The `eligible` ones
     come first in each row.
     """
 
@@ -24,18 +24,20 @@ class Suppress(Generated):
         (boxes, eligible, most, overlap), kernel, target = self.operands, Kernel(job), job.settings.target
         rows, count = self.shape[0] * self.shape[1], self.shape[2]
         row = unflatten(variable("row", rows), self.shape[:2])
-        a, b = (
-            [kernel.element(boxes, (*row, variable(name, count), constant(side))) for side in range(4)] for name in "ab"
+        lanes, width = (
+            (1, max(4, target.vector_width)) if target.kind == "cpu" else (min(256, target.max_group_size), 1)
         )
 
         def area(box: list[Expr]) -> Expr:
             return f.maximum(box[2] - box[0], 0) * f.maximum(box[3] - box[1], 0)
 
-        shared = area([*map(f.maximum, a[:2], b[:2]), *map(f.minimum, a[2:], b[2:])])
-        too_close = (shared > 0) & (shared / (area(a) + area(b) - shared) > kernel.element(overlap, ()))
-        kernel.define("overlap", "int row, int a, int b", too_close)
+        for each in sorted({1, width}):
+            places = variable("a", count), variable("b", count) + (Expr("lane", INT32, (), each) if each > 1 else 0)
+            a, b = ([kernel.element(boxes, (constant(side), *row, at)) for side in range(4)] for at in places)
+            shared = area([*map(f.maximum, a[:2], b[:2]), *map(f.minimum, a[2:], b[2:])])
+            too_close = (shared > 0) & (shared / (area(a) + area(b) - shared) > kernel.element(overlap, ()))
+            kernel.define(f"overlap{each}", "int row, int a, int b", too_close, each)
         kernel.define("eligible", "int row, int a", kernel.element(eligible, (*row, variable("a", count))))
         kernel.define("most", "int row", kernel.element(most, ()))
-        lanes = 1 if target.kind == "cpu" else min(256, target.max_group_size)
         constants: dict[str, int | str] = {"COUNT": count, "LANES": lanes, "RESULT": kernel.pointer(self, writes=True)}
-        return [kernel.launch("ordered/suppress.cl", [rows], [lanes], constants)]
+        return [kernel.launch("ordered/suppress.cl", [rows], [lanes], constants, width=width)]
