@@ -1,6 +1,7 @@
 """The GPU kernels give right answers at every edge. A machine with no tensor cores emulates them."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jinja2
@@ -116,6 +117,33 @@ def test_convolution_between_layers(core, precision, channels, outputs, size, st
     parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
     hidden = np.concatenate([np.einsum("nihwab,oiab->nohw", *part) for part in parts], 1)
     check(g, x, np.einsum("nihw,oi->nohw", np.maximum(hidden, 0), mix[..., 0, 0]), core, precision, core)
+
+
+@both_precisions
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_block_and_its_shortcut_are_one_product_unless_another_layer_reads_one(precision, shared):
+    x, first, second, shortcut = normal(2, 24, 10, 9), normal(64, 24, 1, 1), normal(40, 64, 1, 1), normal(40, 24, 1, 1)
+    bias = normal(40)
+    g = headrace.Graph()
+    given = g.input("x", ("batch", 24, 10, 9))
+    block = g.conv(g.conv(given, first, stride=2, activation="relu"), second, bias)
+    g.output("y", g.op("Relu", block + g.conv(given, shortcut, bias, stride=2)))
+    if shared:
+        g.output("block", block)
+    mix, kept = partial(np.einsum, "nihw,oiab->nohw"), x[..., ::2, ::2].astype(float)
+    total = mix(np.maximum(mix(kept, first), 0), second) + mix(kept, shortcut) + 2 * bias[:, None, None]
+    check(g, x, np.maximum(total, 0), "wgmma", precision, "wgmma")
+    with headrace.BlockingEngine.open(g, core="wgmma", precision=precision) as engine:
+        assert sum(launch.variant.startswith("wgmma") for launch in engine.plan(x).launches) == 2 + shared
+
+
+@both_precisions
+@pytest.mark.parametrize("first", [64, 40])
+def test_product_of_two_tensors_side_by_side(precision, first):
+    batch, w = {"a": normal(70, first), "b": normal(70, 21)}, normal(first + 21, 48)
+    g = headrace.Graph()
+    g.output("y", g.matmul(g.op("Concat", g.input("a", ("m", first)), g.input("b", ("m", 21)), axis=1), w))
+    check(g, batch, np.hstack([*batch.values()]).astype(float) @ w, "wgmma", precision, "wgmma")
 
 
 @pytest.mark.parametrize("core", ["mma", "wgmma"])

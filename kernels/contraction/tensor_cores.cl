@@ -2,6 +2,7 @@
 // FRAGMENTS blocks of 64 rows, and K passes through local memory in steps of 128 bytes, AHEAD steps early.
 // Float32 is three TF32 products: each operand is a high part plus a remainder, and only low x low is dropped.
 // The operands' sums may be cut into PIECES of length K, each of which gives a batch of the result.
+// A may be two tensors side by side: from FIRST_K on, it is the REST.
 {% include "primitives.cl" %}
 {% if unpacks %}
 {% include "contraction/unpacking.cl" +%}
@@ -36,15 +37,18 @@ INLINE Corner corner_of(uint tile, uint batches, uint down, uint across) {
 }
 
 // Rows past the edge are zeros. Repeating the last row instead would have every group queue at one line of L2.
+#define FETCH_A(at, pointer, name, k) { UNROLL for (int row = 0; row < TILE_M; row += ROWS_AT_ONCE) { \
+    const int m = at.m + row + (int)(item / 8); \
+    copy_async(to + row * 128, pointer + address_##name(batch, m, k), wanted & m < M & inside_##name(batch, m, k), REUSED_A); } }
 #define FETCH(at, step) { \
     if ((step) < STEPS) { \
         const uint to = chunk_at(shared + (uint)(step) % STAGES * STAGE_BYTES, item / 8, item % 8); \
         const int along = (step) * STEP_K + item % 8 * CHUNK, wanted = K % STEP_K == 0 || along < K; \
         const int batch = (uint)at.batch / PIECES, k = (uint)at.batch % PIECES * K + along; \
-        UNROLL for (int row = 0; row < TILE_M; row += ROWS_AT_ONCE) { \
-            const int m = at.m + row + (int)(item / 8); \
-            copy_async(to + row * 128, A + address_a(batch, m, k), wanted & m < M & inside_a(batch, m, k), REUSED_A); \
-        } \
+{% if two_parts %}
+        if (k - (int)(item % 8 * CHUNK) >= FIRST_K) FETCH_A(at, REST, rest, k - FIRST_K) else \
+{% endif %}
+        FETCH_A(at, A, a, k) \
 {% if unpacks %}
         UNPACK_B(at) \
 {% else %}

@@ -1,5 +1,6 @@
 """The cores for NVIDIA's tensor cores: `mma.sync` on Ampere and later, and `wgmma` on Hopper."""
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -10,8 +11,8 @@ from ..language.expression import variable, variables, vector_variable
 from ..language.functions import Function, add
 from ..language.sizes import ceil_div, hint, rough, smaller, static_factor, varies
 from ..language.tensor import Copy, Tensor
-from ..language.types import FLOAT, HALF
-from ..language.views import broadcast, concatenate, narrow, pad, permute, reshape
+from ..language.types import FLOAT, HALF, DType
+from ..language.views import Concatenation, broadcast, concatenate, narrow, pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..quantized.matrix import packed_in
@@ -20,6 +21,7 @@ from .operands import define_location, in_chunks, locate, operand_type
 from .product import Product, Tiled
 from .tensor_tiles import Tile, choose_tile
 
+STEP_BYTES = 128
 LARGEST_TF32 = float.fromhex("0x1.ffcp127")
 
 
@@ -39,14 +41,16 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     dtype = operand_type(a, b, settings)
     b = permute(b, (0, 2, 1))
     b = reshape(b, (1, *b.shape))
-    a = in_chunks(a, 16 // dtype.itemsize, dtype, settings)
+    a, *rest = (in_chunks(part, 16 // dtype.itemsize, dtype, settings) for part in _parts(a, dtype))
     if packed_in(b) is not None:  # the loader unpacks it, and splits it if there are two planes
-        b = broadcast(pad(b, (*b.shape[:3], a.shape[2])), (1 + (dtype == FLOAT), 1, 1, 1))
+        b = broadcast(
+            pad(b, (*b.shape[:3], sum(part.shape[2] for part in (a, *rest)))), (1 + (dtype == FLOAT), 1, 1, 1)
+        )
     else:
         b = concatenate([high := to_tf32(b), b - high], 0) if dtype == FLOAT else b
         b = in_chunks(b, 16 // dtype.itemsize, dtype, settings)
     tile = choose_tile(product, dtype == FLOAT, packed_in(b) is None and product.dtype == FLOAT, settings)
-    result = TensorProduct(product, a, b, tile)
+    result = TensorProduct(product, tile, b, a, *rest)
     if tile.pieces == 1:
         return result
     # Plain additions, which join whatever kernel reads the result.
@@ -54,14 +58,22 @@ def prepare(product: Product, settings: Settings) -> Tensor:
     return reduce(add, (narrow(parts, 0, at, 1) for at in range(tile.pieces)))
 
 
+def _parts(a: Tensor, dtype: DType) -> Sequence[Tensor]:
+    """Two tensors side by side along K need not be copied together, if they meet between two steps."""
+    if not (isinstance(a, Concatenation) and a.axis == 2 and len(a.parts) == len(a.operands) == 2 and not a.known):
+        return [a]
+    parts = [a.operands[number] for number in a.parts]
+    return [a] if varies(a.shape[2]) or parts[0].shape[2] * dtype.itemsize % STEP_BYTES else parts
+
+
 class TensorProduct(Tiled):
-    def __init__(self, product: Product, a: Tensor, b: Tensor, tile: Tile) -> None:
-        super().__init__(product, a, b, pieces=tile.pieces)
+    def __init__(self, product: Product, tile: Tile, b: Tensor, *parts_of_a: Tensor) -> None:
+        super().__init__(product, b, *parts_of_a, pieces=tile.pieces)
         self.tile = tile
 
     def generate(self, job: Job) -> list[Launch]:
-        kernel, tile, (a, b), target = Kernel(job), self.tile, self.operands, job.settings.target
-        planes, depth = b.shape[0], a.shape[2] // tile.pieces
+        kernel, tile, (b, a, *rest), target = Kernel(job), self.tile, self.operands, job.settings.target
+        planes, depth = b.shape[0], b.shape[3] // tile.pieces
         dtype = HALF if planes == 1 else FLOAT
         batch, m = variable("batch", self.batch), variable("m", self.m)
         chunk = 16 // dtype.itemsize
@@ -98,6 +110,9 @@ class TensorProduct(Tiled):
         # Overlapping windows read A again and again, and every tile reads a small B.
         overlapping = hint(a.size) > 2 * hint(locate(a, variables(a.shape)).base.size)
         constants |= {"REUSED_A": overlapping and tile.n <= 64, "REUSED_B": rough(b.size) * dtype.itemsize <= 32768}
+        for second in rest:
+            constants["FIRST_K"] = a.shape[2]
+            constants["REST"] = define_location(kernel, "rest", "int batch, int m, int k", second, (source, m), chunk)
         wgmma = job.settings.core == "wgmma"
         launch = kernel.launch(
             "contraction/tensor_cores.cl",
@@ -111,6 +126,7 @@ class TensorProduct(Tiled):
             wgmma_columns=tile.n if wgmma else 0,
             split=dtype == FLOAT,
             unpacks=unpacks,
+            two_parts=bool(rest),
             width=width,
             ragged=ragged,
         )

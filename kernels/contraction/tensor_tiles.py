@@ -100,7 +100,7 @@ def choose_tile(product: Product, split: bool, may_cut: bool, settings: Settings
     may_cut &= relays and same(product.batch, 1) and not varies(product.k) and settings.algorithm == "auto"
     rest = split, may_cut, relays, settings.target
     tile = decide(_fastest, varies(*product.shape), *sizes, *rest)
-    tile = choose(TILE, product.label, sizes, tile, lambda: _ranked(Problem(*map(hint, sizes), *rest))[:8])
+    tile = choose(TILE, product.label, sizes, tile, lambda: _ranked(Problem._make((*map(hint, sizes), *rest)))[:8])
     # Without wgmma each warp loads all of B's fragments, so it should have more rows to use them on.
     return replace(tile, fragments=2) if settings.core == "mma" and tile.m == 128 and not split else tile
 

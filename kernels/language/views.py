@@ -297,6 +297,21 @@ def _constant_size(x: Tensor) -> float:
     return x.size if isinstance(x, Constant) else math.inf
 
 
+def under_views(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The tensor that x is a view of, and what makes the same view of another."""
+    views = []
+    while isinstance(x, View) and x.fill is None and not x.known:
+        views.append(x)
+        x = x.operands[0]
+
+    def rebuild(other: Tensor) -> Tensor:
+        for view in reversed(views):
+            other = view.with_operands([other])
+        return other
+
+    return x, rebuild
+
+
 def resolve(x: Tensor, index: Index) -> tuple[Tensor, Index, Expr]:
     """Through views that fill with zeros: the tensor that holds the element, its index there, and whether it is."""
     inside = TRUE

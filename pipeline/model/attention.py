@@ -1,6 +1,6 @@
 """Finds attention by what it computes: a product, any elementwise change, a softmax, and a second product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..kernels.attention.attention import DOT, Attention
 from ..kernels.attention.cores import choose_attention
@@ -11,7 +11,7 @@ from ..kernels.language.formula import Formula
 from ..kernels.language.functions import Function
 from ..kernels.language.tensor import Constant, Map, Tensor
 from ..kernels.language.types import FLOAT, register_type
-from ..kernels.language.views import Reshape, View, broadcast, concatenate, narrow, permute, reshape
+from ..kernels.language.views import Reshape, broadcast, concatenate, narrow, permute, reshape, under_views
 from ..kernels.reduce import Reduce
 from ..kernels.target import Settings
 
@@ -107,24 +107,9 @@ def _path_to_product(x: Tensor, scores: Tensor, steps: int, failed: set[Tensor] 
     return [*dict.fromkeys([x, *(node for path in paths if path[-1] is product for node in path[:-1])]), product]
 
 
-def _under_views(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The tensor that x is a view of, and what makes the same view of another."""
-    views = []
-    while isinstance(x, View) and x.fill is None and not x.known:
-        views.append(x)
-        x = x.operands[0]
-
-    def rebuild(other: Tensor) -> Tensor:
-        for view in reversed(views):
-            other = view.with_operands([other])
-        return other
-
-    return x, rebuild
-
-
 def _without_scale(x: Tensor) -> tuple[Tensor, float]:
     """Exporters scale the queries or keys, which would take a pass over memory. The score does it for free."""
-    base, rebuild = _under_views(x)
+    base, rebuild = under_views(x)
     operands = _applied(f.multiply, base)
     for scaled, scale in (operands, operands[::-1]) if operands else ():
         if (value := _scalar(scale)) and scaled.rank == base.rank:
@@ -151,7 +136,7 @@ def _projection(x: Tensor) -> tuple[Product, Tensor | None] | None:
 
 def _share_projection(operands: list[Tensor]) -> list[Tensor]:
     """Queries, keys and values that are projections of one tensor become columns of one wider product."""
-    bases = [_under_views(x) for x in operands]
+    bases = [under_views(x) for x in operands]
     found = {at: each for at, (base, _) in enumerate(bases) if (each := _projection(base))}
     if 2 not in found:
         return operands

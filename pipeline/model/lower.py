@@ -23,6 +23,7 @@ from .images import generate_with_images
 from .narrow import drop_unread_rows
 from .rewrite import rewrite
 from .staging import is_worth_sharing, set_aside
+from .summed import join_summed_products
 
 
 def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: Settings) -> Lowered:
@@ -32,7 +33,8 @@ def lower(inputs: Mapping[str, Input], outputs: Mapping[str, Tensor], settings: 
     if settings.half:
         mark_exact(results)
         results = rewrite(results, without_division)
-    results = rewrite(results, lambda node: choose_window(choose_kernel(node, settings), settings).prepare(settings))
+    sums = join_summed_products(results, settings)
+    results = rewrite(results, lambda x: choose_window(choose_kernel(x, settings), settings).prepare(settings), sums)
     groups = join_chains(fuse(results), results, settings)
 
     blocks: dict[Tensor, Block] = {x: Block(x.name, "input", x.size * x.dtype.itemsize) for x in inputs.values()}
