@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from headrace.calls import Call, Group, kind_of
+from headrace.device.copying import CORES
 from headrace.device.driver import claim_process, forked
 from headrace.errors import BusyError, ClosedError, DeviceError
 from headrace.lane import Lane
@@ -14,9 +15,9 @@ from headrace.options import Options
 from headrace.runner import Runner
 from headrace.trace import Recorder
 
-# On a GPU a batch is staged, enqueued, uploaded, run (two at once) and downloaded. Where calls merge,
-# more slots only make for smaller batches.
-IN_FLIGHT = {"gpu": 8, "cpu": 2}
+# On a GPU a batch is staged (several at once, if there are cores for it), uploaded, run (two at once) and downloaded.
+# Where calls merge, more slots only make for smaller batches.
+IN_FLIGHT = {"gpu": 12 if CORES >= 12 else 8, "cpu": 2}
 IN_FLIGHT_MERGING = 4
 
 

@@ -15,7 +15,7 @@ SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
 Copy = tuple[Array, Array]  # to, from
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-MOST_THREADS = 8
+MOST_THREADS = 12
 
 
 class _Job:
