@@ -8,6 +8,7 @@ Blocks that are images lie outside the arena, and share images by the same rule.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -77,14 +78,17 @@ def _share_images(steps: Sequence[Step]) -> tuple[tuple[Image, ...], dict[Block,
 
 
 def _arena(lowered: Lowered, steps: Sequence[Step], tables: Sequence[Block], keep_inputs: bool) -> Layout:
-    """The status words cut the arena in two, so large inputs are also tried higher up, with room
-    for the largest block below the cut."""
-    layout = _place(lowered, steps, tables, keep_inputs, start=0)
-    largest = max(aligned(block.nbytes) for block in layout.offsets)
-    if keep_inputs or not layout.nbytes // 20 < layout.input_bytes < largest:
+    """The status words cut the arena in two, so large inputs are also tried higher up: with room below the cut
+    for the largest block, and for all of them."""
+    placed = partial(_place, lowered, steps, tables, keep_inputs)
+    layout = placed(0)
+    if keep_inputs or layout.input_bytes <= layout.nbytes // 20:
         return layout
-    lifted = _place(lowered, steps, tables, keep_inputs, start=largest - layout.input_bytes)
-    return lifted if lifted.nbytes < layout.nbytes else layout
+    apart = placed(layout.nbytes)
+    scratch = [(at, aligned(block.nbytes)) for block, at in apart.offsets.items() if block.role == "scratch"]
+    cuts = {max((size for _, size in scratch), default=0), max(map(sum, scratch), default=0)}
+    lifted = (placed(cut - layout.input_bytes) for cut in sorted(cuts) if cut > layout.input_bytes)
+    return min([layout, *lifted], key=lambda each: each.nbytes)
 
 
 def _place(lowered: Lowered, steps: Sequence[Step], tables: Sequence[Block], keep_inputs: bool, start: int) -> Layout:
