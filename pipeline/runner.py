@@ -105,13 +105,11 @@ class Runner:
             return
         program, signature = self.program, self._signature(arrays)
 
-        def load(choices: Choices) -> Executable:
-            return self.device.load(self._planned(program.lower(signature, choices), timed=True), program, signature)
+        def load(choices: Choices, timed: bool) -> Executable:
+            return self.device.load(self._planned(program.lower(signature, choices), timed=timed), program, signature)
 
         with self._preparing, brief_turns():
-            self._tuner.measure(
-                program, signature, lambda: DeviceBench(load, self.new_slot(True), arrays, is_cancelled)
-            )
+            self._tuner.measure(program, signature, lambda: DeviceBench(load, self.new_slot, arrays, is_cancelled))
 
     def widen(self, executable: Executable) -> Executable:
         """What runs the same batch in float32."""

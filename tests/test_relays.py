@@ -1,5 +1,7 @@
 """Small kernels that share a launch give what they give apart. A machine without Hopper emulates one."""
 
+import time
+
 import anyio
 import numpy as np
 import pytest
@@ -10,11 +12,14 @@ from test_gpu_kernels import gpu, has_tensor_cores, normal  # noqa: F401
 import headrace
 from headrace import runner
 from headrace.device import device
+from headrace.device.slot import Slot
 from headrace.kernels import relay
 from headrace.kernels.attention import tensor_cores as attention
+from headrace.kernels.choices import Choices
 from headrace.kernels.contraction import tensor_cores
 from headrace.kernels.contraction.tensor_tiles import Tile
 from headrace.plan import relays
+from headrace.tuning import bench, tuner
 
 OPTIONS = {"core": "wgmma", "precision": "fp16"}
 WIDTH, HEADS, INNER = 64, 2, 1024
@@ -100,6 +105,30 @@ def test_a_leg_reports_a_bad_index_and_the_next_call_is_unharmed():
         with pytest.raises(headrace.InputError, match="ind"):
             engine.run(tokens(0) + 1)
         assert_right(engine.run(tokens(0)), tokens(0))
+
+
+@pytest.mark.parametrize("slower", [False, True])
+def test_tuned_choices_are_kept_only_if_the_relay_gains(monkeypatch, tmp_path, slower):
+    choices, finish, planned = Choices({"no such site": ""}), Slot.finish, runner.Runner._planned
+
+    def late(slot, executable):
+        time.sleep(0.03 * (executable.plan is plans[slower]))
+        return finish(slot, executable)
+
+    plans = []
+    monkeypatch.setattr(runner.Runner, "_planned", lambda *a, **k: plans.append(planned(*a, **k)) or plans[-1])
+    monkeypatch.setattr(Slot, "finish", late)
+    monkeypatch.setattr(tuner, "search", lambda *_: choices)
+    monkeypatch.setattr(bench, "CONFIRMING_RUNS", 3)
+    g = headrace.Graph()
+    x = g.input("x", (32, 32))
+    for axis in range(4):
+        x = g.op("Softmax", x, axis=axis % 2)
+    g.output("y", x)
+    with headrace.BlockingEngine.open(g, tuning="fast", cache_dir=tmp_path, **OPTIONS) as engine:
+        engine.run(normal(32, 32))
+        found = engine._scheduler.runners()[0]._tuner._results.find(plans[0].lowered)
+    assert plans[0].relays and bool(found.choices.picks) != slower
 
 
 def test_concurrent_relays_give_the_bits_that_each_gives_alone(has_tensor_cores):  # noqa: F811

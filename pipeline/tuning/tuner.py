@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from headrace.errors import Cancelled
+from headrace.kernels.choices import Choices
 from headrace.kernels.launch import Lowered
 from headrace.model.program import Program
 from headrace.model.stage import Stage
@@ -44,6 +45,9 @@ class Tuner:
             try:
                 with closing(bench()) as device:
                     choices = search(device, EFFORTS[self._tuning], HALF_TOLERANCE if half else FLOAT_TOLERANCE)
+                    if choices.picks and not device.gains_in_relays(choices):
+                        log.info("They gain nothing once the kernels share a launch, and were dropped")
+                        choices = Choices({})
                 self._results.keep(untuned, Found(self._tuning, choices))
             except Unfit as error:
                 log.warning("Not tuned on this batch: %s", error)
