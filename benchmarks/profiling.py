@@ -140,8 +140,10 @@ def measure_pipeline(setup: Setup, models: Sequence[str], precision: str, size: 
         gain = Measure(f"gain over queues=1, in_flight=1: {model}")
         yield ratio(gain, results[model, "stream"], "serial", results[model, "serial"])
     for model in everything:
-        floor = (1.5 if model == "branches" else 1.0) if gpu else None
-        gain = Measure(f"gain from queues, b1: {model}", floor=floor)
+        # A model that keeps to one queue unasked has the same plan on both sides, and its ratio is only noise.
+        is_same = model != "branches" and results[model, "run"].get("queues") == 1
+        floor = (1.5 if model == "branches" else 1.0) if gpu and not is_same else None
+        gain = Measure(f"gain from queues, b1: {model}{', one plan' * is_same}", floor=floor)
         yield ratio(gain, results[model, "run"], "one queue", results[model, "one queue"])
 
 

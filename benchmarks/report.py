@@ -55,7 +55,7 @@ def summary(result: Result) -> str:
     spread = (max(times) - min(times)) / statistics.median(times)
     text = f"{statistics.median(times):.3f} ms" + (f" ±{spread / 2:.0%}" if len(times) > 1 else "")
     if "launches" in result:
-        text += f", {result['launches']} launches"
+        text += f", {result['launches']} kernels"
     if "kernel_ms" in result:
         text += f", kernels {result['kernel_ms']:.3f} ms"
     return text + (f", error {result['relative_error']:.1e}" if "relative_error" in result else "")

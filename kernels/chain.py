@@ -11,7 +11,7 @@ from .builder import Generated, Group, Job, Kernel, address_in
 from .contraction.operands import locate
 from .contraction.registers import choose_tile, in_panels
 from .contraction.rows import define_rows
-from .contraction.vector import VectorProduct, native_width
+from .contraction.vector import VectorProduct
 from .language.expression import TRUE, ZERO, Expr, Index, flatten, sliding_variable, symbol, variable, variables
 from .language.sizes import ceil_div, derive, estimate, same, varies
 from .language.tensor import Packed, Tensor, in_order
@@ -50,7 +50,7 @@ def join_chains(groups: Sequence[Group], outputs: Sequence[Tensor], settings: Se
             own_index = view.forward(own_index)
         return group if address_in(x, own_index) is found.address else None
 
-    width, chains = native_width(settings.target), dict[Group, list[Group]]()
+    width, chains = settings.target.native_width, dict[Group, list[Group]]()
     for group in groups:
         anchor = group.anchors[0] if group.anchors else None
         if isinstance(anchor, Window) and len(anchor.windows.kernel) == 2:
@@ -100,7 +100,7 @@ class Chain(Generated):
         self.stages, self.label = stages, stages[1].anchors[0].label
 
     def generate(self, job: Job) -> list[Launch]:
-        kernel, width = Kernel(job), native_width(job.settings.target)
+        kernel, width = Kernel(job), job.settings.target.native_width
         first, window, *rest = (stage.anchors[0] for stage in self.stages)
         assert isinstance(first, VectorProduct)
         assert isinstance(window, Window)

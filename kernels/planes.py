@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from .builder import Generated, Job, Kernel
 from .contraction.operands import is_contiguous, lacks_channel_runs
-from .contraction.vector import native_width
 from .language.expression import ZERO, Expr, Index, constant, symbol, variable
 from .language.sizes import ceil_div, varies
 from .language.tensor import Tensor
@@ -23,7 +22,7 @@ PATCH_BYTES = 256 << 10
 
 
 def suits_planes(view: Patches, settings: Settings) -> bool:
-    x, windows, width = view.operands[0], view.windows, native_width(settings.target)
+    x, windows, width = view.operands[0], view.windows, settings.target.native_width
     if settings.core != "vector" or settings.images or len(windows.kernel) > 2:
         return False
     spans = zip(_patch(windows, width), windows.strides, windows.kernel, windows.dilations, strict=True)
@@ -52,7 +51,7 @@ class Planes(Generated):
 
     def generate(self, job: Job) -> list[Launch]:
         kernel, windows, (source, *weights) = Kernel(job), self.windows, self.operands
-        width, rank, c = native_width(job.settings.target), len(windows.kernel), variable("c", self.shape[-1])
+        width, rank, c = job.settings.target.native_width, len(windows.kernel), variable("c", self.shape[-1])
         parameters = "int image, int y, int x, int c"
 
         def pixel(of: Tensor, lanes: int) -> Index:

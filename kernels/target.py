@@ -28,6 +28,11 @@ class Target:
     compute_capability: int = 0  # 90 for Hopper; 0 where inline PTX is not available
     spare_adders: bool = False  # vector additions run beside multiplications, and there are 32 registers: Zen 4 on
 
+    @property
+    def native_width(self) -> int:
+        """Of the vectors in a CPU's kernels. Some runtimes report 1."""
+        return max(4, self.vector_width)
+
 
 @dataclass(frozen=True)
 class Quantize:
@@ -59,3 +64,7 @@ class Settings:
     dequantize: Dequantize = "auto"
     memory_limit: int | None = None
     images: bool = False  # keep tensors in images where they fit
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.core in ("mma", "wgmma")

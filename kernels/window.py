@@ -123,7 +123,7 @@ class Window(Generated):
         channels, lines = self.shape[-1], math.prod(outer, start=self.shape[0])
         target = job.settings.target
         if target.kind == "cpu":
-            width = next(each for each in (16, 8, 4) if each <= min(channels, max(4, target.vector_width)))
+            width = next(each for each in (16, 8, 4) if each <= min(channels, target.native_width))
             strip, channel = choose_strip(length, 8), sliding_variable
         else:
             width = largest_dividing(channels, (4, max(4, vector_width(job.group.root, job.settings))))

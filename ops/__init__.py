@@ -1,6 +1,6 @@
 """What each ONNX operator means, in terms of the lazy tensors of `headrace.kernels.language`."""
 
-from . import (
+from . import (  # noqa: F401 (each registers its operators)
     activations,
     arithmetic,
     attention,
@@ -28,31 +28,4 @@ from . import (
 )
 from .registry import Operator, find
 
-__all__ = [
-    "Operator",
-    "activations",
-    "arithmetic",
-    "attention",
-    "casts",
-    "chance",
-    "convolution",
-    "einsum",
-    "features",
-    "find",
-    "grids",
-    "indexing",
-    "linear",
-    "microsoft",
-    "normalization",
-    "ordered",
-    "pooling",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "selection",
-    "sequences",
-    "shapes",
-    "signals",
-]
+__all__ = ["Operator", "find"]

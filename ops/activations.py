@@ -6,8 +6,8 @@ import numpy as np
 
 from ..kernels.language import functions as f
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import Map, Tensor
-from .arithmetic import as_float, expm1, log1p, scalar_of
+from ..kernels.language.tensor import Map, Tensor, scalar_of
+from .arithmetic import as_float, expm1, log1p
 from .registry import operator
 
 _erf = Function("erf", "erf_{T}({0})", np.vectorize(math.erf, [float]), double="erf({0})", library="erf", cost=16)

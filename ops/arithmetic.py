@@ -9,7 +9,7 @@ import numpy as np
 from ..kernels.language import functions as f
 from ..kernels.language.errors import Invalid
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import Constant, Tensor
+from ..kernels.language.tensor import Tensor, scalar_of
 from ..kernels.language.types import DOUBLE, FLOAT, INT64, is_float
 from .registry import choose, operator
 
@@ -63,11 +63,6 @@ operator("Where")(lambda condition, a, b: f.where(condition, a, b))
 operator("Reciprocal")(lambda x: 1 / x)
 operator("Mean")(lambda first, *rest: functools.reduce(f.add, rest, first) / (1 + len(rest)))
 operator("Sign")(lambda x: f.where(x > 0, x.astype(bool).astype(x.dtype), f.where(x < 0, -1, x)))
-
-
-def scalar_of(x: Tensor) -> float | None:
-    """The value of a constant with one element."""
-    return float(x.value.item()) if isinstance(x, Constant) and x.known and x.size == 1 else None
 
 
 def as_float(x: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from ..kernels import draws
 from ..kernels.language import functions as f
 from ..kernels.language import views
 from ..kernels.language.errors import Invalid
-from ..kernels.language.tensor import Tensor
+from ..kernels.language.tensor import Tensor, scalar_of
 from ..kernels.language.types import BOOL, FLOAT, DType
 from ..kernels.ordered.scan import scan
 from ..kernels.reduce import reduce
-from .arithmetic import as_float, scalar_of
+from .arithmetic import as_float
 from .registry import operator, type_of
 
 

@@ -1,7 +1,6 @@
 """The com.microsoft operators that ONNX Runtime's optimisers write. Each is undone, and fused again our own way."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.expression import Expr, Index, checked, within
 from ..kernels.language.tensor import Tensor, compute, current_label, tensor
 from ..kernels.language.types import INT32
-from ..kernels.language.views import concatenate, full, iota, move_axis, narrow, pad, replace, reshape
+from ..kernels.language.views import concatenate, full, iota, move_axis, narrow, pad, replace, reshape, split
 from ..kernels.reduce import softmax, total
 from . import registry
 from .activations import gelu, sigmoid
@@ -30,16 +29,9 @@ def _plus(x: Tensor, *others: Tensor | None) -> Tensor:
     return functools.reduce(f.add, (each for each in others if each is not None), x)
 
 
-def _parts(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
-    if sum(lengths) != x.shape[axis]:
-        raise Invalid(f"parts of {lengths} do not make up axis {axis} of {x.shape}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
-
-
 def _picks(x: Tensor, axis: int) -> list[Tensor]:
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
-    return [reshape(part, shape) for part in _parts(x, axis, [1] * x.shape[axis])]
+    return [reshape(part, shape) for part in split(x, axis, [1] * x.shape[axis])]
 
 
 @operator("Gelu", "BiasGelu")
@@ -154,7 +146,7 @@ def _seen_keys(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.shape == (batch,):
         return iota(keys) < per_batch(mask)
     if mask.shape == (2 * batch,):
-        ends, starts = map(per_batch, _parts(mask, 0, [batch, batch]))
+        ends, starts = map(per_batch, split(mask, 0, [batch, batch]))
         return (iota(keys) < ends) & (iota(keys) >= starts)
     raise Unsupported(f"a mask of shape {mask.shape} is not supported")
 
@@ -198,7 +190,7 @@ def packed_attention(
 ) -> list[Tensor]:
     if do_rotary or past_present_share_buffer:
         raise Unsupported("do_rotary and past_present_share_buffer are not supported")
-    projected = _parts(_plus(matmul(x, weights), bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    projected = split(_plus(matmul(x, weights), bias), 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     q, k, v = (split_heads(each, num_heads) for each in projected)
     if past is not None:
         k, v = (concatenate(pair, 2) for pair in zip(_picks(past, 0), (k, v), strict=True))
@@ -225,7 +217,7 @@ def multi_head_attention(
         given[-1:] = [reshape(x, (*x.shape[:2], num_heads * x.shape[3])) for x in _picks(given[-1], 3)]
     if bias is not None:
         width = given[0].shape[2]
-        parts = zip(given, _parts(bias, 0, [width, width, bias.size - 2 * width]), strict=True)
+        parts = zip(given, split(bias, 0, [width, width, bias.size - 2 * width]), strict=True)
         given = [x + part if x.rank == 3 else x for x, part in parts]  # keys that are split already have theirs
     q, k, v = (split_heads(each, num_heads) for each in given)
     past = 0
@@ -260,7 +252,7 @@ def group_query_attention(
     if smooth_softmax == 1:
         raise Unsupported("smooth_softmax is not supported")
     if k is None or v is None:
-        q, k, v = _parts(split_heads(q, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
+        q, k, v = split(split_heads(q, num_heads + 2 * kv_num_heads), 1, [num_heads, kv_num_heads, kv_num_heads])
     q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     (batch, _, length, _), (wanted,) = q.shape, total_length.sizes()
     held = 0 if past_key is None else past_key.shape[2]

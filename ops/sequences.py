@@ -1,6 +1,5 @@
 """Sequences and optionals. While tracing, a sequence is a tuple of tensors, and an empty optional is None."""
 
-import itertools
 from typing import Any
 
 import numpy as np
@@ -73,10 +72,7 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
             raise Invalid(f"cannot split into parts of {lengths[0]}")
         whole, rest = int(total // lengths[0]), total % lengths[0]
         lengths = lengths * whole + ([rest] if rest else [])
-    if sum(lengths) != total:
-        raise Invalid(f"parts of {lengths} do not make up {total}")
-    starts = itertools.accumulate(lengths, initial=0)
-    parts = [views.narrow(x, axis, start, size) for start, size in zip(starts, lengths, strict=False)]
+    parts = views.split(x, axis, lengths)
     if split is None and not keepdims:
         parts = [views.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
     return [tuple(parts)]

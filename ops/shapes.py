@@ -1,6 +1,5 @@
 """Constants, shapes, and operators that only rearrange elements."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -95,10 +94,7 @@ def split(
     length = x.shape[axis := axis_of(axis, x.rank)]
     each = ceil_div(length, outputs)
     lengths = [max(0, min(each, length - at * each)) for at in range(outputs)] if split is None else sizes(split)
-    if sum(lengths) != length:
-        raise Invalid(f"parts of {lengths} do not make up {length}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [views.narrow(x, axis, start, size) for start, size in zip(starts, lengths, strict=False)]
+    return views.split(x, axis, lengths)
 
 
 @operator("Slice", host=["starts", "ends", "axes", "steps"])

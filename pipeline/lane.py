@@ -6,7 +6,8 @@ from queue import SimpleQueue
 
 from headrace.calls import Call, Group, Outputs, WarmUp, divide_outputs, merged_sizes, with_rows
 from headrace.device.device import Executable
-from headrace.device.slot import Feed, Result
+from headrace.device.ports import Feed
+from headrace.device.slot import Result
 from headrace.errors import Cancelled, DeviceError, InputError
 from headrace.model.program import Program
 from headrace.model.stage import Stage

@@ -14,9 +14,9 @@ from headrace.calls import with_rows
 from headrace.device import copying
 from headrace.device.device import Device, Executable
 from headrace.device.discovery import Connection, connect, default_cache
+from headrace.device.output_pool import OutputPool
 from headrace.device.residency import LimitedSlot, Residency
 from headrace.device.slot import Slot
-from headrace.device.transfer import OutputPool
 from headrace.errors import DeviceError, InputError, ModelError
 from headrace.kernels.choices import Choices
 from headrace.kernels.launch import PIXEL, Array, Lowered

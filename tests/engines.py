@@ -95,7 +95,9 @@ def use_staging_memory(monkeypatch):
 
 
 def use_mapped_memory(monkeypatch):
-    """Treats the device as one that takes no pointers of the host's, as PoCL is."""
+    """Treats the device as one that works in the host's memory but takes none of its pointers, as PoCL is."""
+    connect = runner.connect
+    monkeypatch.setattr(runner, "connect", lambda *arguments: replace(connect(*arguments), unified=True))
     monkeypatch.setattr(Connection, "shares_pointers", property(lambda _: False))
 
 

@@ -24,7 +24,7 @@ from engines import (
 
 import headrace
 from headrace import BlockingEngine, Engine, runner
-from headrace.device import copying, transfer
+from headrace.device import copying
 
 pytestmark = pytest.mark.anyio
 
@@ -48,9 +48,9 @@ async def test_concurrent_calls_of_mixed_shapes_are_bit_identical_to_lone_ones(e
     assert statistics.launches >= 400 and 0 < statistics.weight_bytes < statistics.device_bytes
 
 
-@pytest.mark.parametrize("pool_bytes", [transfer.POOL_BYTES, 3 << 20])
+@pytest.mark.parametrize("pool_bytes", [output_pool.POOL_BYTES, 3 << 20])
 def test_outputs_outlive_later_runs_and_the_engine(either_transfer, monkeypatch, pool_bytes):
-    monkeypatch.setattr(transfer, "POOL_BYTES", pool_bytes)
+    monkeypatch.setattr(output_pool, "POOL_BYTES", pool_bytes)
     with BlockingEngine.open(doubler()) as engine:
         kept = [engine.run(np.full((rows, 1024), n, np.float32))["y"][1:] for n, rows in enumerate([256, 2] * 6)]
         for _ in range(4):

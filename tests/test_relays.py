@@ -11,7 +11,7 @@ from test_gpu_kernels import gpu, has_tensor_cores, normal  # noqa: F401
 
 import headrace
 from headrace import runner
-from headrace.device import device
+from headrace.device import slabs
 from headrace.device.slot import Slot
 from headrace.kernels import relay
 from headrace.kernels.attention import tensor_cores as attention
@@ -95,7 +95,7 @@ def test_a_long_run_becomes_several_relays(monkeypatch):
 
 
 def test_weights_in_too_many_buffers_still_give_the_answer(monkeypatch):
-    monkeypatch.setattr(device, "SLAB_BYTES", 1)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 1)
     with headrace.BlockingEngine.open(encoder(), **OPTIONS) as engine:
         assert_right(engine.run(tokens(0)), tokens(0))
 

@@ -115,5 +115,6 @@ def measure(model: str, answers: str, size: int, mode: str, options: dict[str, A
             "ms": times[mode],
             **judge(errors, options),
             "launches": ours.engine.statistics().launches - before,
+            "queues": ours.call(ours.engine.plan, batches[0]).queues,
             "opening_seconds": opening,
         }

@@ -17,7 +17,7 @@ def choose_attention(node: Attention, settings: Settings) -> Tensor | None:
         return None
     if max(node.depth, node.width) > MAX_HEAD:
         return None
-    if settings.core in ("mma", "wgmma"):
+    if settings.on_tensor_cores:
         return tensor_cores.prepare(node, settings)
     if settings.core == "vector":
         return vector.prepare(node)

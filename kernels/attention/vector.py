@@ -1,7 +1,6 @@
 """Attention for CPUs, on the vector core's register tiles."""
 
 from ..builder import Job, Kernel
-from ..contraction.vector import native_width
 from ..language.expression import variable, vector_variable
 from ..language.sizes import ceil_div, largest_dividing, rough, round_up, smaller
 from ..language.tensor import Tensor
@@ -21,7 +20,7 @@ def prepare(node: Attention) -> Tensor:
 class VectorAttention(Attention):
     def generate(self, job: Job) -> list[Launch]:
         kernel, target = Kernel(job), job.settings.target
-        batch, m, width = variable("batch", self.batch), variable("m", self.m), native_width(target)
+        batch, m, width = variable("batch", self.batch), variable("m", self.m), target.native_width
         widths = [each for each in (2, 4, 8, 16) if each <= width]
         key_lanes, value_lanes = largest_dividing(self.depth, widths), largest_dividing(self.width, widths)
         for name, x, lanes in zip("qkv", self.operands, (key_lanes, key_lanes, value_lanes), strict=False):

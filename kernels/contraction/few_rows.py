@@ -95,7 +95,7 @@ class FewRows(Tiled):
             variant=f"few rows {rows}x{columns}{kind}",
             local_bytes=None if slot else 4 * (rows * columns + 1) * (lanes + 32),  # packed ones need more registers
             slot=slot,
-            subnormal=job.settings.core in ("mma", "wgmma") and (job.settings.half or self.dtype == HALF),
+            subnormal=job.settings.on_tensor_cores and (job.settings.half or self.dtype == HALF),
             chunk=self.chunk,
             row_first=rows == 1 and self.chunk <= ROW_FIRST,
             shared=shared,

@@ -76,11 +76,12 @@ FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
 TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
 FEW_ROWS = 4096  # up to here, all layers change their tiles at powers of two, so that few sizes need a new relay
-LEG_FLOPS = 7e9  # a smaller product should fit in a relay
+LEG_FLOPS = 7e9  # a smaller product should fit in a relay, and so should one of twice that with few rows
 PIECES = (2, 3, 4, 6, 8)
-ADDING, ADDING_ELEMENT = 2.0, 2.5e-6  # microseconds
-CROWD_ROWS, CROWD_FROM = 1024, 3e8
-CROWDED = 0.7  # how much a tile's cost in a stream counts, where other batches take the units that it leaves
+ADDING, ADDING_ELEMENT = 2.0, 2.5e-6  # microseconds to add up pieces: once, and for each of their elements
+# In a stream, other batches take the units that a tile leaves idle. That cost counts this much against a lone call's,
+# from these rows and multiplications on.
+CROWDED, CROWD_ROWS, CROWD_FROM = 0.7, 1024, 3e8
 
 
 class Problem(NamedTuple):
@@ -128,11 +129,8 @@ def _ranked(problem: Problem) -> list[Tile]:
         return batch * tile.pieces * ceil_div(m, tile.m) * ceil_div(n, tile.n) / target.compute_units
 
     def time(tile: Tile) -> float:
-        area, steps, resident = (
-            tile.m * tile.n,
-            ceil_div(k, step * tile.pieces),
-            tile.resident(tile.stages, planes, target),
-        )
+        area, steps = tile.m * tile.n, ceil_div(k, step * tile.pieces)
+        resident = tile.resident(tile.stages, planes, target)
         busy = steps * (costs.multiply * area + costs.fetch * (tile.m + tile.n)) + costs.finish * area
         waits, share = costs.start + steps * costs.wait, math.ceil(count(tile))
         alone = share * busy + math.ceil(share / resident) * waits

@@ -17,7 +17,7 @@ from ..language.views import pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..quantized.matrix import packed_in
-from ..target import Settings, Target
+from ..target import Settings
 from . import pairing
 from .operands import operand_type, run_length
 from .product import Product, Tiled
@@ -59,16 +59,12 @@ class Layout:
         return self.tile.vectors * self.width
 
 
-def native_width(target: Target) -> int:
-    return max(4, target.vector_width)
-
-
 def plain_tiles(width: int) -> dict[Tile, float]:
     return WIDE_TILES if width == 16 else NARROW_TILES
 
 
 def choose_layout(product: Product, packed_as: DType | None, settings: Settings) -> Layout:
-    width, n = native_width(settings.target), product.n
+    width, n = settings.target.native_width, product.n
     if varies(n):  # each tile is another program, so there are only two
         n = width if n <= width else 16 * width
     pays = settings.algorithm == "auto" and settings.target.spare_adders and min(hint(product.k), n) >= MIN_PAIRED

@@ -24,7 +24,6 @@ from .convolution import Convolution
 from .operands import channels_last
 from .product import Product
 from .registers import choose_tile, in_panels
-from .vector import native_width
 
 # For each size of output tile, the points other than infinity. Near 1 they lose less than the usual 1 and 2.
 POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -105,14 +104,14 @@ def convolve_by_winograd(node: Convolution, size: int, settings: Settings) -> Te
     padded = pad(x, (batch, *(count * size + 2 for count in grid), channels), (0, *node.windows.before, 0))
     filters = Packed((points, channels, outputs), weights.dtype, _transform_weights, [weights], size)
     if _suits_blocks(node, size, settings):
-        return Blocks(padded, filters, node.shape, size, grid, native_width(settings.target))
+        return Blocks(padded, filters, node.shape, size, grid, settings.target.native_width)
     tiles = Transform(padded, (points, batch * math.prod(grid), channels), size, grid, inward=True)
     return Transform(Product(tiles, filters, tiles.order), node.shape, size, grid, inward=False)
 
 
 def _suits_blocks(node: Convolution, size: int, settings: Settings) -> bool:
     sides, points = (node.operands[0].shape[-1], node.shape[-1]), (size + 2) ** 2
-    if settings.core != "vector" or settings.half or node.dtype != FLOAT or min(sides) < native_width(settings.target):
+    if settings.core != "vector" or settings.half or node.dtype != FLOAT or min(sides) < settings.target.native_width:
         return False
     if 4 * points * math.prod(sides) > MAX_WEIGHT_BYTES or 4 * points * max(sides) * MIN_BLOCK > BLOCK_BYTES:
         return False

@@ -256,6 +256,11 @@ def tensor(values: Any, dtype: Any = None) -> Constant:
         return Constant(array, None if dtype is None else np.dtype(dtype))
 
 
+def scalar_of(x: Tensor) -> float | None:
+    """The value of a constant with one element."""
+    return float(x.value.item()) if isinstance(x, Constant) and x.known and x.size == 1 else None
+
+
 def settle(node: Tensor) -> Tensor:
     """`node`, folded now if it is a small piece of shape arithmetic."""
     if not node.on_host or varies(*node.shape) or node.size > SMALL:

@@ -267,6 +267,13 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return strided(x, replace(x.shape, axis, length), replace([0] * x.rank, axis, start), [1] * x.rank)
 
 
+def split(x: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    if sum(lengths) != x.shape[axis]:
+        raise Invalid(f"parts of {lengths} do not make up axis {axis} of {x.shape}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
 def flip(x: Tensor, axis: int) -> Tensor:
     return strided(x, x.shape, replace([0] * x.rank, axis, x.shape[axis] - 1), replace([1] * x.rank, axis, -1))
 

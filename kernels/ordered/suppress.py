@@ -24,9 +24,7 @@ class Suppress(Generated):
         (boxes, eligible, most, overlap), kernel, target = self.operands, Kernel(job), job.settings.target
         rows, count = self.shape[0] * self.shape[1], self.shape[2]
         row = unflatten(variable("row", rows), self.shape[:2])
-        lanes, width = (
-            (1, max(4, target.vector_width)) if target.kind == "cpu" else (min(256, target.max_group_size), 1)
-        )
+        lanes, width = (1, target.native_width) if target.kind == "cpu" else (min(256, target.max_group_size), 1)
 
         def area(box: list[Expr]) -> Expr:
             return f.maximum(box[2] - box[0], 0) * f.maximum(box[3] - box[1], 0)

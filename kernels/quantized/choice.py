@@ -31,7 +31,7 @@ def is_packed(weights: Tensor, settings: Settings) -> bool:
 def _pack(matrix: Tensor, settings: Settings, fused: bool = True) -> PackedMatrix | None:
     """A constant [rows, K] as integers, if that makes it smaller."""
     rows, depth = matrix.shape
-    panel = max(4, settings.target.vector_width) if settings.core == "vector" else 1
+    panel = settings.target.native_width if settings.core == "vector" else 1
     if sources := sources_of(matrix):
         span, block = block_along(matrix, 0), block_along(matrix, 1)
         if ceil_div(rows, span) * ceil_div(depth, block) * 2 > matrix.size:
@@ -50,7 +50,7 @@ def _pack(matrix: Tensor, settings: Settings, fused: bool = True) -> PackedMatri
 def _is_staged(product: Product, settings: Settings) -> bool:
     if settings.dequantize != "auto":
         return settings.dequantize == "staged"
-    if settings.core not in ("mma", "wgmma") or product.dtype == INT32:
+    if not settings.on_tensor_cores or product.dtype == INT32:
         return False
     nbytes = product.operands[1].size * (2 if settings.half or product.dtype == HALF else 8)
     fits = nbytes <= min((settings.memory_limit or 1 << 62) // STAGED_SHARE, settings.target.max_allocation // 2)
@@ -73,7 +73,7 @@ def pack_product(product: Product, settings: Settings) -> Tensor:
         return product
     b = permute(reshape(matrix, (batch, n, depth)), (0, 2, 1))
     # The tensor cores make the copy themselves, in the form that they read.
-    if staged and (settings.core not in ("mma", "wgmma") or product.dtype == INT32):
+    if staged and (not settings.on_tensor_cores or product.dtype == INT32):
         b = Copy(b, None if settings.core == "vector" else (0, 2, 1), operand_type(a, b, settings))
     return Product(a, b, product.order)
 

@@ -83,6 +83,8 @@ def inspect(model: Model, files: Files = None, rows: Rows = 1, shapes: Shapes = 
                 for each in plan.tensors
             ),
         )
+    if relays := [launch.relay for launch in plan.launches if launch.relay is not None]:
+        display.line(f"relays: {len(set(relays))}, which hold {len(relays)} of these kernels")
     display.line(
         f"launches: {len(plan.launches)}, programs: {plan.programs}, queues: {plan.queues}, "
         f"work: {display.scaled(sum(launch.flops for launch in plan.launches), 'FLOP')}, "

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from headrace.device.device import Allocation, Device
+from headrace.device.allocation import Allocation
+from headrace.device.device import Device
 from headrace.kernels.launch import Image
 from headrace.plan.budget import footprints
 

@@ -7,8 +7,9 @@ from itertools import zip_longest
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from headrace.device.allocation import Allocation
 from headrace.device.borrowing import worth_borrowing
-from headrace.device.device import Allocation, Executable
+from headrace.device.device import Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Launch
@@ -131,8 +132,9 @@ class Binding:
                 else:
                     code = bare_enqueue(*arguments)
                 if code:
-                    label = next(c.launch.label for c in self._commands if c.kernel.int_ptr == arguments[1].value)
-                    raise DeviceError(f'launching "{label}" failed: {cl.status_code.to_string(code, "error %d")}')
+                    raise failure(
+                        next(c.launch for c in self._commands if c.kernel.int_ptr == arguments[1].value), code
+                    )
             if command:
                 step, queue, kernel, launch, waits, awaited = command
                 earlier = [events[index] for index in waits]
@@ -141,6 +143,10 @@ class Binding:
                 )
                 if awaited:
                     queue.flush()  # OpenCL asks for this before another queue waits for the event
+
+
+def failure(launch: Launch, code: int) -> DeviceError:
+    return DeviceError(f'launching "{launch.label}" failed: {cl.status_code.to_string(code, "error %d")}')
 
 
 def bare_arguments(command: _Command) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.device.device import Allocation, Device
+from headrace.device.allocation import Allocation
+from headrace.device.device import Device
 from headrace.device.driver import cl, reporting
 from headrace.kernels.launch import ALIGNMENT, Array
 

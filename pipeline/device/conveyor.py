@@ -27,7 +27,8 @@ from headrace.kernels.launch import Array, Source, Staged, Weight
 from headrace.plan.supply import Leg, size_of
 
 if TYPE_CHECKING:
-    from headrace.device.device import Allocation, Device
+    from headrace.device.allocation import Allocation
+    from headrace.device.device import Device
 
 GRACE = 3e-3  # seconds that a pass may wait for the last one's callers to come back
 PATIENCE = 20e-3  # and for batches whose inputs are being staged

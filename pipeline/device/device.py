@@ -7,52 +7,29 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from headrace.device import copying
+from headrace.device.allocation import HUGE_PAGE, Allocation, host_memory
 from headrace.device.conveyor import Conveyor, Route
 from headrace.device.discovery import Connection, disconnect
 from headrace.device.driver import cl, reporting
 from headrace.device.programs import build
+from headrace.device.slabs import fill_tables, place_in_slabs
 from headrace.device.traffic import Traffic
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, Array, Block, Image, Source, Weight, weights_of, with_unpacking
-from headrace.kernels.relay import BUFFERS
 from headrace.plan.budget import CELLS, footprint
-from headrace.plan.memory import aligned
 from headrace.plan.plan import Plan
 from headrace.plan.supply import cut, staging_cell
 
 BUILD_THREADS = min(4, copying.CORES)  # each costs tens of megabytes, and most drivers compile one program at a time
 PACK_THREADS = min(16, copying.CORES)
-SLAB_BYTES = 1 << 30
-PAGE = 4096
-HUGE_PAGE = 2 << 20
-CHANNEL_TYPES = {
-    "float32": "FLOAT",
-    "float16": "HALF_FLOAT",
-    "int32": "SIGNED_INT32",
-}  # every device with images has these
-
-
-def host_memory(nbytes: int) -> Array:
-    """Aligned memory. NumPy asks for huge pages, which a CPU's kernels gain from and its drivers do not use."""
-    alignment = HUGE_PAGE if nbytes >= HUGE_PAGE else PAGE
-    memory = np.empty(nbytes + alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:nbytes]
-
-
-@dataclass(frozen=True, eq=False)
-class Allocation:
-    """Device memory, freed with the last reference to it."""
-
-    buffer: Any  # or an image, or a shared pointer
-    nbytes: int
-    offset: int = 0
-    slab: "Allocation | None" = None  # the whole of the buffer, if this is a weight that shares it
+CHANNEL_TYPES = {"float32": "FLOAT", "float16": "HALF_FLOAT", "int32": "SIGNED_INT32"}  # which every device has
 
 
 @dataclass(eq=False)
@@ -138,8 +115,7 @@ class Device:
         for weight in wanted:
             self.check_fits(weight.nbytes, "a weight")
         executable = Executable(plan, signature, {}, self._weights_for([] if self.is_limited else wanted, owner))
-        if plan.relays:
-            _fill_tables(executable)
+        executable.tables, executable.slabs = fill_tables(plan, executable.weights)
         launches = (launch for _, launch in plan.launches(relayed=bool(executable.tables)))
         executable.programs = self._programs_for([launch.source for launch in with_unpacking(launches)])
         weights = executable.weights
@@ -175,28 +151,12 @@ class Device:
             with self._working(PACK_THREADS) as pool:
                 weights = resident()
                 missing = [weight for weight in wanted if weight not in weights]
-                places = self._in_slabs(missing) if self.may_relay else {}
+                allocate, most = partial(self.allocate, is_weight=True), self.connection.target.max_allocation // 2
+                places = place_in_slabs(missing if self.may_relay else (), allocate, most)
                 uploaded = pool.map(self.upload, missing, map(places.get, missing))
                 for weight, allocation in zip(missing, uploaded, strict=True):
                     weights[weight] = self._weights[owner, weight.key] = allocation
         return weights
-
-    def _in_slabs(self, weights: list[Weight]) -> dict[Weight, Allocation]:
-        limit = min(SLAB_BYTES, self.connection.target.max_allocation // 2)
-        slabs: list[dict[Weight, int]] = []
-        ends: list[int] = []
-        for weight in (weight for weight in weights if not weight.image):
-            if not slabs or ends[-1] + weight.nbytes > limit:
-                slabs.append({})
-                ends.append(0)
-            slabs[-1][weight] = ends[-1]
-            ends[-1] += aligned(weight.nbytes)
-        wholes = [self.allocate(end, is_weight=True) for end in ends]
-        return {
-            weight: Allocation(whole.buffer, weight.nbytes, offset, whole)
-            for slab, whole in zip(slabs, wholes, strict=True)
-            for weight, offset in slab.items()
-        }
 
     def _programs_for(self, sources: list[Source]) -> dict[Source, Any]:
         if not all(source in self._programs for source in sources):
@@ -235,19 +195,3 @@ class Device:
                 np.ndarray(values.shape, values.dtype, mapped)[...] = values
                 mapped.base.release(queue).wait()
         return allocation
-
-
-def _fill_tables(executable: Executable) -> None:
-    """Unless the weights lie in more buffers than a relay takes. Its legs are then launched one by one."""
-    plan, weights = executable.plan, executable.weights
-    legs = (leg for relay in plan.relays.values() for leg in relay.legs)
-    slabs = {slab: number for number, slab in enumerate(dict.fromkeys(weights[w].slab for w in weights_of(legs)), 1)}
-
-    def locate(item: Block | Weight) -> tuple[int, int]:
-        if isinstance(item, Block):
-            return 0, plan.layout.offsets[item]
-        return slabs[weights[item].slab], weights[item].offset
-
-    if len(slabs) < BUFFERS:
-        executable.tables = {relay.table: relay.fill_table(locate) for relay in plan.relays.values()}
-        executable.slabs = [slab.buffer for slab in slabs if slab]

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from headrace.device.binding import Binding, bare_arguments
+from headrace.device.binding import Binding, bare_arguments, failure
 from headrace.device.conveyor import Delivery, Route
 from headrace.device.device import Device, Executable
 from headrace.device.driver import bare_enqueue, cl, yielding_enqueue
-from headrace.errors import DeviceError
 from headrace.kernels.launch import Staged, Weight
 
 
@@ -76,11 +75,9 @@ class Passenger(Binding):
             kernel.set_arg(index, cells[which])
         for step, queue, kernel, launch, waits, awaited in self._commands[steps.start - 1 : steps.stop - 1]:
             earlier = [events[index] for index in waits] + ready * (step in firsts)
-            if not (self._profile or earlier or awaited or step in lasts) and self._enqueue is not None:
+            if not (self._profile or earlier or awaited or step in lasts):
                 if code := self._enqueue(*self._bare[step]):
-                    raise DeviceError(
-                        f'launching "{launch.label}" failed: {cl.status_code.to_string(code, "error %d")}'
-                    )
+                    raise failure(launch, code)
                 continue
             events[step] = cl.enqueue_nd_range_kernel(
                 queue, kernel, launch.global_size, launch.local_size, None, earlier

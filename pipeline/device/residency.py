@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from headrace.device.album import Album
+from headrace.device.allocation import Allocation
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Hosted, Route
-from headrace.device.device import PACK_THREADS, Allocation, Device, Executable
+from headrace.device.device import PACK_THREADS, Device, Executable
 from headrace.device.driver import reporting
 from headrace.device.hosting import host
-from headrace.device.slot import Feed, Result, Slot
-from headrace.device.transfer import OutputPool
+from headrace.device.output_pool import OutputPool
+from headrace.device.ports import Feed
+from headrace.device.slot import Result, Slot
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Block, Weight
 from headrace.plan.budget import Budget, Demand, divide, footprint, smallest

@@ -4,7 +4,7 @@ import random
 import struct
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.device.album import Album
+from headrace.device.allocation import Allocation
 from headrace.device.binding import Binding
 from headrace.device.borrowing import Borrowed, borrow
 from headrace.device.carried import Resident, Store
 from headrace.device.conveyor import Route
-from headrace.device.copying import SHARE_BYTES, Copy, copy_all
-from headrace.device.device import Allocation, Device, Executable
+from headrace.device.copying import SHARE_BYTES, copy_all
+from headrace.device.device import Device, Executable
 from headrace.device.driver import cl, reporting
+from headrace.device.output_pool import LEND_BYTES, OutputPool
 from headrace.device.passenger import Passenger
+from headrace.device.ports import Feed, input_copies, output_copies
 from headrace.device.traffic import has_ended
-from headrace.device.transfer import LEND_BYTES, OutputPool, Transfer, choose_transfer, roomy
+from headrace.device.transfer import Transfer, choose_transfer, roomy
 from headrace.errors import DeviceError
 from headrace.kernels.launch import ALIGNMENT, STATUS_BYTES, Array, Block
 from headrace.plan.plan import Plan
-
-# For each input, an array, or arrays to be joined along the first axis.
-Feed = Mapping[str, Array | Sequence[Array]]
 
 FEW_LAUNCHES = 8  # hold the GIL too briefly to matter
 
@@ -139,7 +139,7 @@ class Slot:
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
             nbytes = layout.input_bytes - sum(each.array.nbytes for each in self._borrowed.values())
-            copy_all(_input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
+            copy_all(input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
             for block, table in executable.tables.items():
                 memory[layout.offsets[block] - layout.inputs :][: block.nbytes] = table
             memory.data[layout.input_bytes :] = self._fresh_status()
@@ -202,7 +202,7 @@ class Slot:
             self._download.wait()
             arrived = time.perf_counter_ns()
             failed_check, overflowed, _ = _status.unpack_from(memory.data)
-            outputs, viewed, copies = _output_copies(plan, memory, lent)
+            outputs, viewed, copies = output_copies(plan, memory, lent)
             copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
             self._transfer.close()
             inputs = self._staged_inputs(plan) if overflowed else {}
@@ -282,35 +282,3 @@ class Slot:
             [(*each[:3], *each.times(offset)) for each in binding.deliveries] if isinstance(binding, Passenger) else []
         )
         return Timing(host, [(event.profile.start + offset, event.profile.end + offset) for event in events], supplies)
-
-
-def _input_copies(plan: Plan, feed: Feed, memory: Array) -> list[Copy]:
-    copies: list[Copy] = []
-    for name, port in plan.lowered.inputs.items():
-        to = np.ndarray(port.shape, port.dtype, memory, plan.layout.offsets[port.block] - plan.layout.inputs)
-        source = feed[name]
-        if isinstance(source, np.ndarray):
-            copies.append((to if to.shape == source.shape else to.reshape(source.shape), source))
-            continue
-        row = 0
-        for part in source:
-            copies.append((to[row : row + len(part)], part))
-            row += len(part)
-    return copies
-
-
-def _output_copies(plan: Plan, memory: Array, lent: bool) -> tuple[dict[str, Array], set[str], list[Copy]]:
-    """The outputs, those that are views of `memory`, and the copies that will fill the others."""
-    outputs: dict[str, Array] = {}
-    copies: list[Copy] = []
-    viewed: dict[Block, str] = {}
-    for name, port in plan.lowered.outputs.items():
-        offset = plan.layout.offsets[port.block] - plan.layout.status
-        view = outputs[name] = np.ndarray(port.shape, port.dtype, memory, offset)
-        # A small output must not keep a large block, nor may two outputs be the same memory.
-        if lent and view.nbytes * 64 > len(memory) and port.block not in viewed:
-            viewed[port.block] = name
-        else:
-            outputs[name] = np.empty(port.shape, port.dtype)
-            copies.append((outputs[name], view))
-    return outputs, set(viewed.values()), copies

@@ -10,7 +10,7 @@ from headrace.device.driver import cl
 # Left alone, a GPU shares itself among all its batches, so they end together and it idles while the next
 # ones are staged. A few at a time still fill each other's gaps.
 COMPUTING_AT_ONCE = 3
-LOOK_SECONDS = 1e-4  # between two looks at the device, by whichever of its waiting threads
+LOOK_SECONDS = 5e-5  # between two looks at the device, by whichever of its waiting threads
 
 _STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 

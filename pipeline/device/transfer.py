@@ -1,21 +1,12 @@
 """How a batch gets into an arena, and its results out."""
 
-import threading
-import weakref
-from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from headrace.device.device import Device, host_memory
+from headrace.device.device import Device
 from headrace.device.driver import cl
 from headrace.kernels.launch import Array
-
-LEND_BYTES = 64 << 10  # smaller outputs are copied
-POOL_BYTES = 512 << 20  # the most host memory that an engine lends to outputs, for each device
-POOL_BLOCKS = 64
 
 
 def roomy(nbytes: int) -> int:
@@ -29,79 +20,6 @@ def pinned(device: Device, queue: Any, nbytes: int) -> Array:
     buffer = cl.Buffer(device.connection.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, nbytes)
     memory: Array = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ | cl.map_flags.WRITE, 0, (nbytes,), "u1")[0]
     return memory
-
-
-@dataclass(frozen=True, eq=False)
-class HostBlock:
-    memory: Array
-
-    def suits(self, nbytes: int) -> bool:
-        return nbytes <= len(self.memory) <= 2 * nbytes
-
-
-class OutputPool:
-    """Blocks that large outputs are views of. One comes back when the last view of it is collected."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._free: deque[HostBlock] = deque()  # the collector appends on any thread, so no lock may guard it
-        self._blocks = self._nbytes = 0  # free and on loan
-        self._growing = threading.Lock()
-        self._queue: Any = None
-
-    def would_allocate(self, nbytes: int) -> bool:
-        """Whether `borrow` would have to pin memory, which takes milliseconds."""
-        free = self._free.copy()
-        return not any(block.suits(nbytes) for block in free) and self._has_room(nbytes, free)
-
-    def borrow(self, nbytes: int, *, may_allocate: bool) -> Array | None:
-        """Memory that is the caller's for as long as any view of it lives. None if too much is out on loan."""
-        free = self._free.copy()
-        block = next((block for block in reversed(free) if block.suits(nbytes) and self._claim(block)), None)
-        if block is None and may_allocate:
-            block = self._allocate(nbytes)
-        if block is None:
-            return None
-        # Views keep this array as their base, because its own base is not an array.
-        owner = np.frombuffer(block.memory.data, np.uint8)
-        weakref.finalize(owner, _give_back, weakref.ref(self._free), block).atexit = False
-        return owner
-
-    def _has_room(self, nbytes: int, free: Collection[HostBlock] = ()) -> bool:
-        kept = self._nbytes - sum(len(block.memory) for block in free)
-        return kept + roomy(nbytes) <= POOL_BYTES and self._blocks - len(free) < POOL_BLOCKS
-
-    def _allocate(self, nbytes: int) -> HostBlock | None:
-        with self._growing:
-            free = self._free.copy()
-            if not self._has_room(nbytes, free):
-                return None
-            for block in free:
-                if not self._has_room(nbytes) and self._claim(block):
-                    self._nbytes -= len(block.memory)
-                    self._blocks -= 1
-            if not self._has_room(nbytes):
-                return None
-            if self._device.is_cpu:
-                memory = host_memory(roomy(nbytes))
-            else:
-                self._queue = self._queue or self._device.queue()
-                memory = pinned(self._device, self._queue, roomy(nbytes))
-            self._nbytes += len(memory)
-            self._blocks += 1
-            return HostBlock(memory)
-
-    def _claim(self, block: HostBlock) -> bool:
-        try:
-            self._free.remove(block)
-        except ValueError:
-            return False
-        return True
-
-
-def _give_back(pool: weakref.ref[deque[HostBlock]], block: HostBlock) -> None:
-    if (free := pool()) is not None:
-        free.append(block)
 
 
 class Transfer(Protocol):

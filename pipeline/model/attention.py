@@ -9,7 +9,7 @@ from ..kernels.language import functions as f
 from ..kernels.language.expression import TRUE, Expr, Index, constant, symbol, variables
 from ..kernels.language.formula import Formula
 from ..kernels.language.functions import Function
-from ..kernels.language.tensor import Constant, Map, Tensor
+from ..kernels.language.tensor import Map, Tensor, scalar_of
 from ..kernels.language.types import FLOAT, register_type
 from ..kernels.language.views import Reshape, broadcast, concatenate, narrow, permute, reshape, under_views
 from ..kernels.reduce import Reduce
@@ -37,9 +37,9 @@ def fuse_attention(node: Tensor, settings: Settings) -> Tensor:
     def fetch(x: Tensor, at: Index, guard: Expr) -> Expr:
         if x is product:
             return dot if q_scale * k_scale == 1 else dot * (q_scale * k_scale)
-        if (value := _scalar(x)) is not None:
+        if (value := scalar_of(x)) is not None:
             return constant(value, x.dtype)
-        if x in path and (pair := _applied(f.divide, x)) and (divisor := _scalar(pair[1])):
+        if x in path and (pair := _applied(f.divide, x)) and (divisor := scalar_of(pair[1])):
             return fetch(pair[0], at, guard) * (1 / divisor)  # an exact division would cost more than all the rest
         return x.element(at, fetch, guard) if x in path else x[at]
 
@@ -47,10 +47,6 @@ def fuse_attention(node: Tensor, settings: Settings) -> Tensor:
     q, k, v = _share_projection([q, permute(k, (0, 2, 1)), node.operands[1]])
     fused = choose_attention(Attention(q, k, v, score, extras, zero_if_empty), settings)
     return node if fused is None else fused
-
-
-def _scalar(x: Tensor) -> float | None:
-    return float(x.value.item()) if isinstance(x, Constant) and x.known and x.size == 1 else None
 
 
 def _applied(function: Function, x: Tensor) -> Sequence[Tensor]:
@@ -66,7 +62,7 @@ def _zeroed_rows(x: Tensor) -> tuple[Tensor, Tensor] | None:
     """Which whole rows of x are set to 0, as for queries that see no key, and x without that."""
     inner = x.operands[0] if isinstance(x, Reshape) else x
     match _applied(f.where, inner):
-        case (test, zero, kept) if _scalar(zero) == 0 and test.shape[-1:] == (1,) and kept.shape == inner.shape:
+        case (test, zero, kept) if scalar_of(zero) == 0 and test.shape[-1:] == (1,) and kept.shape == inner.shape:
             if inner.shape[-1] == x.shape[-1]:
                 return reshape(broadcast(test, (*inner.shape[:-1], 1)), (*x.shape[:-1], 1)), reshape(kept, x.shape)
     return None
@@ -78,7 +74,7 @@ def _softmax_input(x: Tensor) -> tuple[Tensor, bool] | None:
     while True:
         is_cast = isinstance(x, Map) and x.function.name == "convert" and register_type(x.operands[0].dtype) == FLOAT
         match _applied(f.where, x):
-            case (test, zero, kept) if _applied(f.is_nan, test) == (kept,) and _scalar(zero) == 0:
+            case (test, zero, kept) if _applied(f.is_nan, test) == (kept,) and scalar_of(zero) == 0:
                 x, guarded = kept, True
             case _ if isinstance(x, Reshape) or (is_cast and register_type(x.dtype) == FLOAT):
                 x = x.operands[0]
@@ -112,10 +108,10 @@ def _without_scale(x: Tensor) -> tuple[Tensor, float]:
     base, rebuild = under_views(x)
     operands = _applied(f.multiply, base)
     for scaled, scale in (operands, operands[::-1]) if operands else ():
-        if (value := _scalar(scale)) and scaled.rank == base.rank:
+        if (value := scalar_of(scale)) and scaled.rank == base.rank:
             return rebuild(scaled), value
     match _applied(f.divide, base):
-        case (scaled, scale) if (value := _scalar(scale)) and scaled.rank == base.rank:
+        case (scaled, scale) if (value := scalar_of(scale)) and scaled.rank == base.rank:
             return rebuild(scaled), 1 / value
     return x, 1
 

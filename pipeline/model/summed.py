@@ -10,7 +10,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ..kernels.contraction.convolution import Convolution
-from ..kernels.contraction.cores import CORES, TENSOR
+from ..kernels.contraction.cores import TENSOR
 from ..kernels.contraction.few_rows import MOST_ROWS
 from ..kernels.contraction.operands import operand_type
 from ..kernels.contraction.product import Product
@@ -36,7 +36,7 @@ class Term(NamedTuple):
 
 def join_summed_products(outputs: Sequence[Tensor], settings: Settings) -> dict[Tensor, Tensor]:
     """What to put in place of each such sum."""
-    if CORES[settings.core] is not TENSOR or settings.weights or settings.algorithm != "auto":
+    if not settings.on_tensor_cores or settings.weights or settings.algorithm != "auto":
         return {}
     nodes = in_order(outputs, lambda node: not node.known)
     readers = Counter(operand for node in nodes if not node.known for operand in node.operands)
