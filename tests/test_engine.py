@@ -24,7 +24,7 @@ from engines import (
 
 import headrace
 from headrace import BlockingEngine, Engine, runner
-from headrace.device import copying
+from headrace.device import copying, output_pool
 
 pytestmark = pytest.mark.anyio
 
