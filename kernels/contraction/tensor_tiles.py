@@ -75,8 +75,7 @@ HALF_COSTS = Costs(1.83e-5, 4.4e-4, 7e-6, 0, 0.109)
 FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
 TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
-FEW_ROWS = 4096  # up to here, all layers change their tiles at powers of two, so that few sizes need a new relay
-LEG_FLOPS = 7e9  # a smaller product should fit in a relay, and so should one of twice that with few rows
+FEW_ROWS, LEG_FLOPS = 4096, 7e9  # a smaller product should fit in a relay; with few rows, so should one twice as large
 PIECES = (2, 3, 4, 6, 8)
 ADDING, ADDING_ELEMENT = 2.0, 2.5e-6  # microseconds to add up pieces: once, and for each of their elements
 # In a stream, other batches take the units that a tile leaves idle. That cost counts this much against a lone call's,
@@ -93,6 +92,11 @@ class Problem(NamedTuple):
     may_cut: bool
     relays: bool
     target: Target
+
+    @property
+    def is_leg(self) -> bool:
+        flops = 2 * self.batch * self.m * self.n * self.k
+        return self.relays and not self.split and flops < LEG_FLOPS * (2 if self.m <= FEW_ROWS else 1)
 
 
 def choose_tile(product: Product, split: bool, may_cut: bool, settings: Settings) -> Tile:
@@ -111,8 +115,9 @@ def _fastest(will_vary: bool, *facts: Any) -> Tile:
     problem = Problem(*facts)
     if not will_vary:
         return _ranked(problem)[0]
-    if problem.relays and problem.batch == 1 and problem.m <= FEW_ROWS and not problem.split:
-        return _ranked(problem._replace(m=max(64, 1 << (problem.m - 1).bit_length())))[0]
+    rounded = problem._replace(m=max(64, 1 << (problem.m - 1).bit_length()))
+    if problem.batch == 1 and problem.is_leg:  # all layers change tiles together, so that few sizes need a new relay
+        return _ranked(rounded, True)[0]
     # Each tile is a program to build, so a layer keeps to a few.
     few = {_ranked(problem._replace(batch=1, m=rows))[0] for rows in TYPICAL_ROWS}
     tiles = _ranked(problem)
@@ -120,7 +125,7 @@ def _fastest(will_vary: bool, *facts: Any) -> Tile:
 
 
 @lru_cache(maxsize=4096)
-def _ranked(problem: Problem) -> list[Tile]:
+def _ranked(problem: Problem, is_leg: bool = False) -> list[Tile]:
     batch, m, n, k, split, may_cut, relays, target = problem
     costs, planes, step = FLOAT_COSTS if split else HALF_COSTS, 1 + split, 32 if split else 64
 
@@ -139,7 +144,7 @@ def _ranked(problem: Problem) -> list[Tile]:
         return (1 - crowded) * alone + crowded * count(tile) * (busy + waits / resident) + adding
 
     tiles = [t for t in (FLOAT_TILES if split else HALF_TILES) if t.local_bytes(t.stages, planes) < target.local_memory]
-    if relays and not split and batch * m * n * k * (1 if m <= FEW_ROWS else 2) < LEG_FLOPS:
+    if is_leg or problem.is_leg:
         tiles = [tile for tile in tiles if tile.registers(planes) <= relay.REGISTERS]
     cut = (replace(tile, pieces=each) for tile in tiles for each in PIECES if may_cut and k % (each * step) == 0)
     return sorted([*tiles, *(tile for tile in cut if count(tile) <= 1)], key=time)
