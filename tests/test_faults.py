@@ -142,6 +142,7 @@ opening = headrace.BlockingEngine.open(encoder())
 engine = opening.__enter__()
 engine.warm_up(tokens(0), tokens(0, 7, 400))
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 for delay in range(20):
     try:
         threading.Timer(0.001 + delay / 3000, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
