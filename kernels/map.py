@@ -66,29 +66,32 @@ def generate_map(job: Job) -> list[Launch]:
     # On a CPU, a row's last vector overlaps the one before it.
     column = sliding_variable if target.kind == "cpu" else vector_variable
 
+    def columns_from(split: int) -> int:
+        return math.prod(root.shape[axis] for axis in axes[split:])
+
     def index(split: int, width: int) -> Index:
         """Rows are the axes before `split`, and columns the rest."""
-        rows, columns = (math.prod(root.shape[axis] for axis in part) for part in (axes[:split], axes[split:]))
+        rows, columns = math.prod(root.shape[axis] for axis in axes[:split]), columns_from(split)
         found = in_memory_order(variable("row", rows), root, axes[:split])
         found |= in_memory_order(column("column", columns, width), root, axes[split:])
         return tuple(found.get(axis, ZERO) for axis in range(root.rank))
 
-    # One long row wastes no lanes. But where a vector that crosses a real row could not be read at once, rows are kept.
-    split, inner = 0, root.shape[axes[-1]] if axes else 1
-    if len(axes) > 1 and static_factor(inner) % width:
-        parts = Kernel(job).element(root, index(0, width)).walk()
-        if any(part.kind in ("quotient", "remainder") and part.lanes for part in parts):
-            split = len(axes) - 1
-            # A row shorter than a vector, such as a pixel's colours, takes in more axes until few lanes are spare.
-            while split and rough(inner) < (width if split == len(axes) - 1 else 8 * width):
+    def reads_whole_vectors(split: int) -> bool:
+        parts = Kernel(job).element(root, index(split, width)).walk()
+        return not any(part.kind in ("quotient", "remainder") and part.lanes for part in parts)
+
+    # Long rows waste no lanes, so a row takes in every axis that a vector can cross and still be read at once.
+    split, last = 0, columns_from(len(axes) - 1)
+    if len(axes) > 1 and static_factor(last) % width and not reads_whole_vectors(0):
+        split = next(filter(reads_whole_vectors, range(1, len(axes) - 1)), len(axes) - 1)
+        if rough(columns_from(split)) < width:  # such as a pixel's colours: it takes in more until few lanes are spare
+            while split and rough(columns_from(split)) < 8 * width:
                 split -= 1
-                inner *= root.shape[axes[split]]
-    last = root.shape[axes[-1]] if axes else 1
     deal = _usual_deal(target)
     deal = choose(DEAL, job.group.label, root.shape, deal, lambda: _deals(root.size // last, last // width, target))
     if len(deal.group) == 2:
-        split, inner = len(axes) - 1, last
-    columns = inner if split else root.size
+        split = len(axes) - 1
+    columns = columns_from(split)
     ragged = static_factor(columns) % width != 0
 
     kernel = Kernel(job)

@@ -108,7 +108,8 @@ class Statements:
             if x.kind == "read":
                 whole = not x.args[1].lanes and first_of_run(x.args[0]) is not None
             elif x.kind == "call":
-                whole = x.data.vectors and (is_float(x.dtype) or x.data.cost > 32 or any(map(self._is_whole, x.args)))
+                worth = is_float(x.dtype) or x.data.cost > 32 or self.scope.settings.target.kind == "cpu"
+                whole = x.data.vectors and (worth or any(map(self._is_whole, x.args)))
             elif x.kind == "sum":
                 whole = all(self._is_whole(term) for term in x.args if term.lanes)
             elif x.kind == "checked":

@@ -6,7 +6,7 @@ from ..kernels.language import functions as f
 from ..kernels.language import views
 from ..kernels.language.errors import Invalid
 from ..kernels.language.expression import Expr, Index
-from ..kernels.language.sizes import ceil_div, same
+from ..kernels.language.sizes import ceil_div, same, varies
 from ..kernels.language.tensor import Constant, Tensor, settle
 from ..kernels.language.types import BOOL, DOUBLE, INT64, is_float, register_type
 from .arithmetic import ceil
@@ -45,7 +45,9 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 
 def _reflect(at: Expr, size: int) -> Expr:
-    return at * 0 if size == 1 else size - 1 - f.absolute(at % (2 * size - 2) - (size - 1))
+    last = size - 1
+    once = at.bounds is not None and not varies(size, *at.bounds) and -last <= at.bounds[0] and at.bounds[1] <= 2 * last
+    return at * 0 if size == 1 else last - f.absolute((f.absolute(at) if once else at % (2 * last)) - last)
 
 
 # Where a position outside [0, size) reads from.
