@@ -1,10 +1,13 @@
 """What a model costs before it is up to speed: opening it, the host memory for that, and each new shape."""
 
+import os
 import re
 import statistics
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,27 +22,56 @@ from .settings import Setup
 from .timing import pool_of_rows, seconds
 
 MEGABYTE = 1e6
+PROC = Path("/proc")
 # Drivers keep compiled programs too.
 CACHE_VARIABLES = ("CUDA_CACHE_PATH", "POCL_CACHE_DIR", "XDG_CACHE_HOME")
 
 
+def status_of(process: Path, field: str) -> int:
+    with suppress(OSError, IndexError):  # it has ended
+        return int(re.findall(rf"{field}:\s*(\d+)", (process / "status").read_text())[0])
+    return 0
+
+
+@contextmanager
+def watching_memory() -> Iterator[Callable[[], float]]:
+    """Gives the peak so far, in megabytes, of this process together with any that it starts to compile."""
+    peak, done, seen = 0, threading.Event(), set(PROC.iterdir())
+    family = [PROC / "self"]
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.02):
+            new = set(PROC.iterdir()) - seen
+            seen.update(new)
+            # Until it runs its own program, a child shows its parent's memory.
+            peak = max(peak, sum(status_of(process, "VmRSS") for process in family))
+            family.extend(process for process in new if status_of(process, "PPid") == os.getpid())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        # Unlike getrusage, VmHWM does not count the parent's memory at the fork.
+        yield lambda: max(peak, status_of(PROC / "self", "VmHWM")) * 1024 / MEGABYTE
+    finally:
+        done.set()
+
+
 def first_result(model: str, answers: str, options: dict[str, Any]) -> Result:
     start = time.perf_counter()
-    with driver(model, **options) as ours:
+    with watching_memory() as peak, driver(model, **options) as ours:
         opened = time.perf_counter()
         batch = {name: rows[:1] for name, rows in pool_of_rows(input_names(ours.engine), 1).items()}
         made = time.perf_counter()
         outputs = ours.call(ours.engine.run, batch)
         total = opened - start + time.perf_counter() - made
-        # Unlike getrusage, this does not count the parent's memory at the fork.
-        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        megabytes = peak()
         with np.load(answers) as expected:
             errors = [relative_error(outputs[name], rows[:1]) for name, rows in expected.items()]
         return {
             "device": ours.device,
             "seconds": total,
             "note": f"open {opened - start:.2f} s, {ours.engine.statistics().programs_compiled} programs compiled",
-            "megabytes": int(kilobytes) * 1024 / MEGABYTE,
+            "megabytes": megabytes,
             **judge(errors, options),
         }
 

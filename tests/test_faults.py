@@ -86,6 +86,7 @@ def test_a_failed_call_to_the_driver_fails_one_batch_and_the_engine_goes_on(kind
     ("owner", "name"), [(programs, "new_program"), (cl._cl._Program, "_build"), (programs, "binary_of")]
 )
 def test_a_failed_build_fails_the_call_and_is_tried_again(owner, name, monkeypatch, tmp_path):
+    monkeypatch.setattr(programs, "_stalls_launches", lambda _: False)
     with BlockingEngine.open(encoder(), cache_dir=tmp_path) as engine:
         with monkeypatch.context() as patch:
             fail(patch, owner, name, lambda _: True)

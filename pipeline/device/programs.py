@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from headrace.device.compiler import compiler
 from headrace.device.driver import binary_of, cl, discard, new_program, reporting
 from headrace.errors import DeviceError
 from headrace.kernels.launch import Source
@@ -31,15 +32,33 @@ def build(context: Any, source: Source, folder: Path) -> tuple[Any, bool]:
         with suppress(cl.Error):
             return _from_binary(context, binary), False
     with reporting(f"building kernel {source.name}"):
-        program = _from_source(context, source)
-        binary = binary_of(program)
-        if source.hopper:
-            binary = for_hopper(binary, source.hopper)
-        if source.hopper or device.type & cl.device_type.CPU:  # a CPU's compiler keeps megabytes with each program
-            spent, program = [program], _from_binary(context, binary)
-            discard(spent)
+        if _stalls_launches(device) and (binary := _compile_elsewhere(device, source)):
+            program = _from_binary(context, binary)
+        else:
+            program, binary = _compile_here(context, source)
     write_checked(path, binary)
     return program, True
+
+
+def _stalls_launches(device: Any) -> bool:
+    return "NVIDIA" in device.platform.name
+
+
+def _compile_elsewhere(device: Any, source: Source) -> bytes | None:
+    if not (binary := compiler.build(device, source.text, _options(device) + b" -w")):
+        return None
+    binary = for_hopper(binary, source.hopper) if source.hopper else binary
+    compiler.build(device, binary, _options(device))  # as it will be loaded, for the driver's cache
+    return binary
+
+
+def _compile_here(context: Any, source: Source) -> tuple[Any, bytes]:
+    program = _from_source(context, source)
+    binary = for_hopper(binary_of(program), source.hopper) if source.hopper else binary_of(program)
+    if source.hopper or context.devices[0].type & cl.device_type.CPU:  # its compiler keeps megabytes with each program
+        spent, program = [program], _from_binary(context, binary)
+        discard(spent)
+    return program, binary
 
 
 def for_hopper(ptx: bytes, resident: int) -> bytes:
