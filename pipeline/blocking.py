@@ -83,6 +83,7 @@ class Results:
         self._make_call = make_call
         self._batches = batches
         self._pending: deque[tuple[Call, Callable[[], object]]] = deque()
+        self._depth = scheduler.slots
         self._exhausted = self._closed = False
 
     def __iter__(self) -> "Results":
@@ -91,7 +92,7 @@ class Results:
     def __next__(self) -> Outputs:
         if self._closed:
             raise ClosedError("the stream is closed: read its results inside the `with`")
-        while not self._exhausted and len(self._pending) < self._scheduler.slots:
+        while not self._exhausted and len(self._pending) < self._depth:
             self._read_one()
         if not self._pending:
             raise StopIteration
@@ -115,6 +116,7 @@ class Results:
             batch = next(self._batches)
             self._exhausted = False
             call = self._make_call(batch)
+            self._depth = self._scheduler.depth(call)
             (call.on_read, wait_until_read), (call.on_done, wait) = _signal(), _signal()
             self._pending.append((call, wait))
             self._scheduler.submit(call, comes_back=True)

@@ -10,7 +10,7 @@ from headrace.calls import Call, Group, kind_of
 from headrace.device.copying import CORES
 from headrace.device.driver import claim_process, forked
 from headrace.errors import BusyError, ClosedError, DeviceError
-from headrace.lane import Lane
+from headrace.lane import SMALL_BYTES, Lane
 from headrace.options import Options
 from headrace.runner import Runner
 from headrace.trace import Recorder
@@ -19,6 +19,10 @@ from headrace.trace import Recorder
 # Where calls merge, more slots only make for smaller batches.
 IN_FLIGHT = {"gpu": 12 if CORES >= 12 else 8, "cpu": 2}
 IN_FLIGHT_MERGING = 4
+# Threads that stage, enqueue and wait all take turns at the GIL, so a stream has only as many as its copying needs.
+# On an H100, batches of 3 MB took a quarter less time with 4 in flight than with 12, and those of 19 MB want all 12.
+FEWEST_AHEAD = 4
+BYTES_PER_THREAD = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Scheduler:
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
         self._working = self.slots  # lanes not set aside with a lost device
+        is_discrete = not any(device.connection.unified for device in self._devices)
+        self._fits_depth = is_discrete and not options.in_flight and not options.memory_limit
         self._lock = threading.Lock()
         self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
         self._busy = Counter({runner.device: 0 for runner in runners})
@@ -72,6 +78,12 @@ class Scheduler:
         runners = self._runners
         self._check_open()
         return runners
+
+    def depth(self, call: Call) -> int:
+        """How many batches like this one a stream should keep in flight."""
+        if self._fits_depth and (nbytes := sum(array.nbytes for array in call.arrays.values())) >= SMALL_BYTES:
+            return min(self.slots, (FEWEST_AHEAD + (nbytes - SMALL_BYTES) // BYTES_PER_THREAD) * len(self._devices))
+        return self.slots
 
     def submit(self, call: Call, *, may_stay: bool = False, comes_back: bool = False) -> float:
         """Starts or queues a call. If this returns a time, the caller is to try `collect` for that many seconds,

@@ -24,7 +24,8 @@ class Results:
         self._scheduler = scheduler
         self._arrays = arrays
         self._wakeups = wakeups
-        self._room = anyio.Semaphore(scheduler.slots, fast_acquire=True)
+        self._unread, self._depth = 0, scheduler.slots
+        self._room = anyio.Event()
         self._send, self._receive = anyio.create_memory_object_stream[tuple[Call, anyio.Event]](math.inf)
         self._oldest: tuple[Call, anyio.Event] | None = None
         self._taking = anyio.Lock(fast_acquire=True)
@@ -52,7 +53,8 @@ class Results:
                 self._scheduler.hand_over(call)
                 await done.wait()
             self._oldest = None
-        self._room.release()
+        self._unread -= 1
+        self._room.set()
         return call.result()
 
     async def feed(self, batches: Iterable[Batch] | AsyncIterable[Batch]) -> None:
@@ -60,10 +62,12 @@ class Results:
             try:
                 # No producer stands behind a list, so several of its batches may be read at once.
                 refillable = type(batches) not in (list, tuple)
-                await self._room.acquire()
                 async for batch in batches if isinstance(batches, AsyncIterable) else _each(batches):
                     await self._submit(batch, refillable)
-                    await self._room.acquire()
+                    self._unread += 1
+                    while self._unread >= self._depth:
+                        self._room = anyio.Event()
+                        await self._room.wait()
             except Exception as error:
                 self._fail(error)
 
@@ -81,7 +85,7 @@ class Results:
         done = anyio.Event()
         try:
             call = Call(await self._arrays(batch))
-            call.on_done = self._wakeups.setter(done)
+            call.on_done, self._depth = self._wakeups.setter(done), self._scheduler.depth(call)
             self._scheduler.submit(call, comes_back=True)
         except ClosedError:
             raise

@@ -8,7 +8,7 @@ import pytest
 from engines import assert_right, doubler, encoder, tokens, until, use_staging_memory
 
 import headrace
-from headrace import BlockingEngine, Engine
+from headrace import BlockingEngine, Engine, scheduler
 
 pytestmark = pytest.mark.anyio
 
@@ -76,6 +76,28 @@ async def test_an_endless_source_is_read_only_a_little_ahead_and_may_be_left(sta
         assert_right(await engine.run(tokens(1)), tokens(1))
         with pytest.raises(headrace.ClosedError):
             await anext(results)
+
+
+@pytest.mark.parametrize(("rows", "in_flight", "ahead"), [(1, None, 8), (700, None, 4), (1400, None, 6), (700, 7, 7)])
+async def test_a_gpu_has_as_many_batches_in_flight_as_their_size_needs(rows, in_flight, ahead, monkeypatch):
+    use_staging_memory(monkeypatch)
+    monkeypatch.setattr(scheduler, "IN_FLIGHT", {"gpu": 8, "cpu": 8})
+    batch, reads = np.ones((rows, 1024), np.float32), []
+
+    def source():
+        while True:
+            reads.append(None)
+            yield batch
+
+    with BlockingEngine.open(doubler(), in_flight=in_flight) as engine, engine.stream(source()) as results:
+        next(results)
+        assert len(reads) == ahead
+    reads.clear()
+    async with Engine.open(doubler(), in_flight=in_flight) as engine, engine.stream(source()) as results:
+        await anext(results)
+        await until(lambda: len(reads) > ahead)
+        await anyio.sleep(0.05)
+        assert len(reads) == ahead + 1
 
 
 async def test_an_error_in_the_source_comes_after_the_results_before_it():

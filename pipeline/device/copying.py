@@ -11,6 +11,7 @@ import numpy as np
 from headrace.kernels.launch import Array
 
 SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
+CROWDED_SHARE_BYTES = 4 << 20  # the same, while other batches are being copied too
 
 Copy = tuple[Array, Array]  # to, from
 
@@ -51,7 +52,8 @@ def copy_all(copies: Sequence[Copy], nbytes: int, threads: int) -> None:
     # Each share waits twice for the GIL, so callers that copy at the same time divide the threads among them.
     _callers.add(caller := threading.get_ident())
     try:
-        _copy_in_shares(copies, min(threads // len(_callers), nbytes // SHARE_BYTES))
+        least = CROWDED_SHARE_BYTES if len(_callers) > 1 else SHARE_BYTES
+        _copy_in_shares(copies, min(threads // len(_callers), nbytes // least))
     finally:
         _callers.discard(caller)
 
