@@ -14,10 +14,7 @@ KERNEL {
 {% if not ragged %}
         compute_vector(row, column);
 {% else %}
-{% if cpu and not short %}
-        if (COLUMNS >= WIDTH) compute_vector(row, min(column, COLUMNS - WIDTH));
-        else
-{% elif not short %}
+{% if not short %}
         if (column + WIDTH <= COLUMNS) compute_vector(row, column);
         else
 {% endif %}

@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from .builder import Group, Job, Kernel, Shared
+from .builder import Group, Job, Kernel, Shared, address_in
 from .choices import Knob, choose
 from .language.expression import ZERO, Expr, Index, sliding_variable, unflatten, variable, vector_variable
 from .language.sizes import ceil_div, rough, round_up, same, static_factor, varies
 from .language.tensor import Copy, Tensor
+from .language.types import is_float
 from .language.views import pad, permute, reshape
 from .launch import PIXEL, Launch
 from .pixels import folding
@@ -18,6 +19,8 @@ from .transpose import generate_transpose
 
 CPU_STEPS = 512  # vectors for each work item: enough to hide the cost of starting one
 MAX_GROUPS = 65535  # along the second and third dimensions, on some GPUs
+DIVISIONS = ("quotient", "remainder")
+UNROLLED_VECTORS = 5
 DEAL = Knob("map group", 1, "map")
 
 
@@ -52,52 +55,76 @@ def in_memory_order(position: Expr, x: Tensor, axes: list[int]) -> dict[int, Exp
     return dict(zip(axes, unflatten(position, [x.shape[axis] for axis in axes]), strict=True))
 
 
+class Rows:
+    """Ways to see a map's result as rows: the axes before `split` count them, and the others make up one."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, root, self.is_cpu = job, job.group.root, job.settings.target.kind == "cpu"
+        self.axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
+        if self.is_cpu and isinstance(root, Copy):
+            # Where whole rows move, they are read in order: a core waits less for scattered stores than for loads.
+            read = [axis for axis in root.operands[0].order if axis in self.axes]
+            self.axes = read if read[-1:] == self.axes[-1:] else self.axes
+        self.width, self.last = vector_width(root, job.settings), max(len(self.axes) - 1, 0)
+
+    def columns(self, split: int) -> int:
+        return math.prod(self.job.group.root.shape[axis] for axis in self.axes[split:])
+
+    def index(self, split: int, lanes: int) -> Index:
+        root, outer, inner = self.job.group.root, self.axes[:split], self.axes[split:]
+        # On a CPU, a row's last vector overlaps the one before it.
+        column = (sliding_variable if self.is_cpu else vector_variable)("column", self.columns(split), lanes)
+        found = in_memory_order(variable("row", math.prod(root.shape[axis] for axis in outer)), root, outer)
+        found |= in_memory_order(column, root, inner)
+        return tuple(found.get(axis, ZERO) for axis in range(root.rank))
+
+    def best_split(self) -> int:
+        """Long rows waste no lanes, so a row takes in every axis that a vector can cross and still be read at once."""
+        split, width = 0, self.width
+        if self.last and static_factor(self.columns(self.last)) % width and not self._reads_vectors(0):
+            split = next(filter(self._reads_vectors, range(1, self.last)), self.last)
+            if rough(self.columns(split)) < width:  # such as a pixel's colours
+                if self.is_cpu and not varies(self.columns(split)) and self._is_cheap(split):
+                    return split  # one element at a time, which is how it would be read anyway
+                while split and rough(self.columns(split)) < 8 * width:  # until few lanes are spare
+                    split -= 1
+        if not self.is_cpu:
+            return split
+        # Rows of a few vectors are worth having if that spares each vector its divisions, and a gather its index.
+        ends = (at for at in range(split, self.last + 1) if not varies(n := self.columns(at)) and n >= 4 * width)
+        return next(filter(self._divides_rows_only, ends), split)
+
+    def _parts(self, split: int, lanes: int) -> list[Expr]:
+        return list(Kernel(self.job).element(self.job.group.root, self.index(split, lanes)).walk())
+
+    def _reads_vectors(self, split: int) -> bool:
+        return not any(part.kind in DIVISIONS and part.lanes for part in self._parts(split, self.width))
+
+    def _is_cheap(self, split: int) -> bool:
+        return sum(part.data.cost for part in self._parts(split, 1) if part.kind == "call" and is_float(part.dtype)) < 8
+
+    def _divides_rows_only(self, split: int) -> bool:
+        column, stored = variable("column", self.columns(split)), address_in(self.job.group.root, self.index(split, 1))
+        parts = [*self._parts(split, 1), *stored.walk()]
+        return not any(part.kind in DIVISIONS and column in set(part.walk()) for part in parts)
+
+
 def generate_map(job: Job) -> list[Launch]:
     root, target = job.group.root, job.settings.target
     if target.kind == "cpu" and (launch := generate_transpose(job)):
         return [launch]
-    axes = [axis for axis in root.order if not same(root.shape[axis], 1)]
-    if target.kind == "cpu" and isinstance(root, Copy):
-        # Where whole rows move, they are read in order: a core waits less for scattered stores than for loads.
-        read = [axis for axis in root.operands[0].order if axis in axes]
-        axes = read if read[-1:] == axes[-1:] else axes
-    width = vector_width(root, job.settings)
-
-    # On a CPU, a row's last vector overlaps the one before it.
-    column = sliding_variable if target.kind == "cpu" else vector_variable
-
-    def columns_from(split: int) -> int:
-        return math.prod(root.shape[axis] for axis in axes[split:])
-
-    def index(split: int, width: int) -> Index:
-        """Rows are the axes before `split`, and columns the rest."""
-        rows, columns = math.prod(root.shape[axis] for axis in axes[:split]), columns_from(split)
-        found = in_memory_order(variable("row", rows), root, axes[:split])
-        found |= in_memory_order(column("column", columns, width), root, axes[split:])
-        return tuple(found.get(axis, ZERO) for axis in range(root.rank))
-
-    def reads_whole_vectors(split: int) -> bool:
-        parts = Kernel(job).element(root, index(split, width)).walk()
-        return not any(part.kind in ("quotient", "remainder") and part.lanes for part in parts)
-
-    # Long rows waste no lanes, so a row takes in every axis that a vector can cross and still be read at once.
-    split, last = 0, columns_from(len(axes) - 1)
-    if len(axes) > 1 and static_factor(last) % width and not reads_whole_vectors(0):
-        split = next(filter(reads_whole_vectors, range(1, len(axes) - 1)), len(axes) - 1)
-        if rough(columns_from(split)) < width:  # such as a pixel's colours: it takes in more until few lanes are spare
-            while split and rough(columns_from(split)) < 8 * width:
-                split -= 1
+    rows = Rows(job)
+    split, width, last = rows.best_split(), rows.width, rows.columns(rows.last)
     deal = _usual_deal(target)
     deal = choose(DEAL, job.group.label, root.shape, deal, lambda: _deals(root.size // last, last // width, target))
-    if len(deal.group) == 2:
-        split = len(axes) - 1
-    columns = columns_from(split)
+    split = rows.last if len(deal.group) == 2 else split
+    columns = rows.columns(split)
     ragged = static_factor(columns) % width != 0
 
     kernel = Kernel(job)
     short = not varies(columns) and columns < width
     for name, lanes in [("vector", width)] * (not short) + [("single", 1)] * ragged:
-        at = index(split, lanes)
+        at = rows.index(split, lanes)
         kernel.define_store(f"compute_{name}", "int row, int column", at, kernel.element(root, at), lanes)
     return [_launch(kernel, deal, columns, width, one_row=not split, ragged=ragged, short=short)]
 
@@ -121,6 +148,14 @@ def _launch(
     kernel: Kernel, deal: Deal, columns: int, width: int, *, one_row: bool, ragged: bool = False, short: bool = False
 ) -> Launch:
     rows, per_row = kernel.group.root.size // columns, ceil_div(columns, width)
+    if kernel.settings.target.kind == "cpu":
+        rows_each = ceil_div(deal.steps, per_row)
+        count = ceil_div(rows, rows_each) * ceil_div(per_row, deal.steps)
+        sizes = {"ROWS": rows, "COLUMNS": columns, "WIDTH": width, "ROWS_EACH": rows_each, "PIECE": deal.steps * width}
+        unrolls = not varies(per_row) and per_row <= UNROLLED_VECTORS
+        return kernel.launch(
+            "map_rows.cl", [count], [1], sizes, variant="map", ragged=ragged, short=short, unrolls=unrolls
+        )
     constants = {"COLUMNS": columns, "VECTORS": rows * per_row, "WIDTH": width, "STEPS": deal.steps, "ONE_ROW": one_row}
     items = [ceil_div(rows * per_row, deal.steps)] if len(deal.group) == 1 else [per_row, rows]
     groups = list(map(ceil_div, items, deal.group))

@@ -140,7 +140,9 @@ class Statements:
             return self._declare(x.dtype, self.width, f"({kind})({', '.join(lanes)})")
         operands = [self.value(arg) for arg in x.args]
         size = np.dtype(INT32 if x.dtype == BOOL else x.dtype).itemsize
-        if x.data is where and size != 4:  # a mask must be as wide as what it selects
+        if x.data is where and not x.args[0].lanes and self.scope.settings.target.kind == "cpu":
+            operands[0] = self.scalar(x.args[0])  # a branch, which joins that of a guarded read
+        elif x.data is where and size != 4:  # a mask must be as wide as what it selects
             operands[0] = f"convert_{c_type(np.dtype(f'i{size}'), self.width)}({operands[0]})"
         text = self._call(x, operands, self.width)
         if x.dtype == BOOL and x.args[-1].dtype not in (BOOL, FLOAT, INT32):

@@ -15,14 +15,15 @@ from .registry import choose, operator
 
 
 def _builtin(name: str, numpy: Any, cost: int = 16) -> Function:
-    return Function(name, f"{name}({{0}})", numpy, cost=cost, magnifies=name in ("sin", "cos", "tan", "ceil", "rint"))
+    return Function(name, f"{name}({{0}})", numpy, cost=cost, magnifies=name in ("sin", "tan", "ceil", "rint"))
 
 
 def _integer_power(base: Any, exponent: Any) -> Any:
     return np.where(exponent < 0, np.where(abs(base) == 1, base ** (exponent & 1), 0), base ** np.maximum(exponent, 0))
 
 
-sin, cos = _builtin("sin", np.sin), _builtin("cos", np.cos)
+sin = _builtin("sin", np.sin)
+cos = Function("cos", "cos_{T}({0})", np.cos, library="cos", cost=16, magnifies=True)
 expm1, log1p = _builtin("expm1", np.expm1), _builtin("log1p", np.log1p)
 ceil, round_even = _builtin("ceil", np.ceil, 1), _builtin("rint", np.rint, 1)
 power = Function("power", "pow({0}, {1})", np.power, cost=32)
