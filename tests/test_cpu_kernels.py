@@ -68,6 +68,26 @@ def test_the_vector_core_multiplies_inputs_whose_sizes_vary(transposed, precisio
 
 
 @CPU
+@pytest.mark.parametrize("algorithm", ["direct", "paired"])
+@pytest.mark.parametrize(("k", "n"), [(48, 3), (112, 31), (1040, 200)])
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_product_is_stored_transposed_with_any_number_of_rows(fixed, k, n, algorithm):
+    b, bias = normal(k, n), normal(n)
+    for rows in [[17], [131]] if fixed else [[1, 15, 16, 17, 100, 5, 433]]:
+        g = headrace.Graph()
+        m = rows[0] if fixed else "m"
+        product = g.matmul(g.input("a", (2, m, k)), b, bias)
+        g.output("y", g.op("Transpose", product, perm=[0, 2, 1]) + g.input("c", (2, n, m)))
+        with headrace.BlockingEngine.open(g, device="cpu", algorithm=algorithm) as engine:
+            for count in rows:
+                a, c = normal(2, count, k), normal(2, n, count)
+                assert (
+                    error(engine.run({"a": a, "c": c})["y"], (a.astype(np.float64) @ b + bias).swapaxes(1, 2) + c)
+                    < 3e-6
+                )
+
+
+@CPU
 def test_pairing_is_accurate_however_rows_features_and_columns_are_scaled():
     rows, features, columns = (10 ** (3 * normal(size)) for size in (40, 384, 96))
     a = np.abs(normal(40, 384)) * rows[:, None] * features
@@ -341,3 +361,15 @@ def test_rows_side_by_side_need_not_fill_whole_vectors(axis):
             powers = np.exp(x.astype(float))
             np.testing.assert_allclose(engine.run(x)["y"], powers / powers.sum(axis, keepdims=True), rtol=1e-5)
         assert not engine.plan(x).launches[0].variant.startswith("reduce 1x1")
+
+
+@CPU
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 9, 16), (4, 3, 70), (2, 2, 8200), (1100, 1, 3), (2, 700, 64)])
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_map_covers_rows_of_any_length(fixed, shape):
+    x, column = normal(*shape), normal(*shape[:2], 1)
+    shapes = None if fixed else [("a", "b", "c"), ("a", "b", 1)]
+    y, _ = run(lambda g, x, column: g.op("Concat", x * column, column, axis=2), x, column, shapes=shapes, device="cpu")
+    np.testing.assert_array_equal(y, np.concatenate([x * column, column], 2))
+    y, _ = run(lambda g, x, column: x * column, x, column, shapes=shapes, device="cpu")
+    np.testing.assert_array_equal(y, x * column)

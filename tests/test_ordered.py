@@ -33,6 +33,7 @@ def test_a_running_log_sum_exp_does_not_overflow():
     [
         (np.float32, (5, 1), 1, 1),
         (np.float32, (3, 70_001), 50, 1),
+        (np.float32, (2, 150_001), 3000, 1),
         (np.float16, (2, 9000), 9000, 0),
         (np.float64, (2, 5000), 1500, 1),
         (np.uint64, (4, 100), 7, 0),

@@ -22,6 +22,24 @@
 
 {% include "contraction/rows.cl" +%}
 
+{% if turned %}
+// Runs the epilogue on a block's sums for one panel, turning them a square at a time. The last overlaps the one before.
+INLINE void finish(PARAMETERS, int batch, int m0, int rows, int n0, const vector_t (*sums)[VECTORS]) {
+    ROLLED for (int j = 0, n = n0; j < VECTORS && n < N; j++, n += WIDTH) {
+        const int columns = min(WIDTH, N - n);
+        if (rows < WIDTH) ROLLED for (int i = 0; i < rows; i++) ROLLED for (int c = 0; c < columns; c++)
+            store1(batch, m0 + i, n + c, epilogue1(batch, m0 + i, n + c, ((const float *)&sums[i][j])[c]));
+        else ROLLED for (int next = 0; next < rows; next += WIDTH) {
+            const int row = min(next, rows - WIDTH);
+            vector_t square[WIDTH];
+            UNROLL for (int i = 0; i < WIDTH; i++) square[i] = sums[row + i][j];
+            transpose_float{{ width }}(square);
+            ROLLED for (int c = 0; c < columns; c++)
+                store{{ width }}(batch, m0 + row, n + c, epilogue{{ width }}(batch, m0 + row, n + c, square[c]));
+        }
+    }
+}
+{% else %}
 // Runs the epilogue on one vector of sums. The last of a row is cut into ever narrower ones.
 INLINE void finish(PARAMETERS, int batch, int m, int n, const float *sums) {
     if (N % PANEL == 0 || n + WIDTH <= N) {
@@ -38,6 +56,7 @@ INLINE void finish(PARAMETERS, int batch, int m, int n, const float *sums) {
     ROLLED for (; n < N; n++, sums++) store1(batch, m, n, epilogue1(batch, m, n, *sums));
 {% endif %}
 }
+{% endif %}
 
 {% macro sum_tile(rows) %}
 vector_t c[{{ rows }}][VECTORS];
@@ -88,7 +107,7 @@ KERNEL {
     if (tiles == 0 || panels == 0) return;
 
     vector_t rows_of_a[MAX_TILES * ROWS][PITCH / WIDTH];
-    vector_t all_sums[ONE_SLICE ? 1 : MAX_TILES * MAX_PANELS][ROWS][VECTORS];
+    vector_t all_sums[ONE_SLICE ? {{ "MAX_TILES" if turned else 1 }} : MAX_TILES * MAX_PANELS][ROWS][VECTORS];
 {% if packed %}
     weight_t *own_weights = WEIGHTS + batch * (HEADER + all_panels * PANEL_ROWS * PANEL);
 {% else %}
@@ -132,12 +151,15 @@ KERNEL {
             global const char *ahead = (global const char *)(wraps ? PANEL_AT(first_panel, k0 + SLICE) : PANEL_AT(panel + 1, k0));
             const int pace = min(FEW_ROWS ? 6 * 64 : 64, {{ 3 if paired else 2 }} * PANEL * (int)sizeof(*weights) / tiles + 1);
 {% endif %}
+            const int first_tile = ONE_SLICE ? 0 : (panel - first_panel) * tiles;
+            const bool last = k0 + SLICE >= K;
             for (int tile = 0; tile < tiles; tile++) {
-                vector_t (*sums)[VECTORS] = all_sums[ONE_SLICE ? 0 : (panel - first_panel) * tiles + tile];
+                vector_t (*sums)[VECTORS] = all_sums[{{ "" if turned else "ONE_SLICE ? 0 : " }}first_tile + tile];
                 const int m = m0 + tile * ROWS, height = min(ROWS, M - m);
-                const bool last = k0 + SLICE >= K;
+{% if not turned %}
                 if (last) ROLLED for (int i = 0; i < height; i++) UNROLL for (int j = 0; j < VECTORS; j++)
                     prefetch_epilogue(batch, m + i, panel * PANEL + j * WIDTH);
+{% endif %}
                 if (height > ROWS / 2) {
                     {{ sum_tile("ROWS") }}
                 } else {
@@ -147,9 +169,14 @@ KERNEL {
 {% if paired %}
                     sums[i][j] *= WEIGHT(PANEL_AT(panel, K + SLICES), j);
 {% endif %}
+{% if not turned %}
                     finish(ARGUMENTS, batch, m + i, panel * PANEL + j * WIDTH, (const float *)&sums[i][j]);
+{% endif %}
                 }
             }
+{% if turned %}
+            if (last) finish(ARGUMENTS, batch, m0, rows, panel * PANEL, all_sums[first_tile]);
+{% endif %}
         }
     }
 }

@@ -7,9 +7,9 @@ from itertools import chain
 
 import numpy as np
 
-from ..builder import Job, Kernel
+from ..builder import Job, Kernel, address_in
 from ..choices import Knob, choose
-from ..language.expression import ZERO, Expr, terms_of, variable, vector_variable
+from ..language.expression import ZERO, Expr, Index, terms_of, unaligned_variable, variable, vector_variable
 from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
 from ..language.tensor import Copy, Packed, Tensor
 from ..language.types import FLOAT, HALF, DType
@@ -17,6 +17,7 @@ from ..language.views import pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..quantized.matrix import packed_in
+from ..statements import first_of_run
 from ..target import Settings
 from . import pairing
 from .operands import operand_type, run_length
@@ -27,6 +28,7 @@ PANEL_BYTES = 40 << 10  # a slice of one panel stays in the first cache
 BLOCK_BYTES = 384 << 10  # and a work item's sums, or all of a small B, in the second
 BLOCK_ROWS = 108  # enough that a panel takes longer to use than to fetch
 STREAMED_ROWS = 24  # with a small B, short blocks read and write memory in order
+TURNED_ROWS = 96  # whole squares of vectors, and several cache lines of each column
 TILE, BLOCK = Knob("vector tile", 1), Knob("rows of a block", 2, "vector")
 MIN_PAIRED = 96  # of K and N; below it, balancing the rows costs more than pairing saves
 
@@ -182,15 +184,11 @@ class VectorProduct(Tiled):
         elif weight_type == HALF:
             kernel.include("half", FLOAT, width)
 
-        def index(lanes: int) -> tuple[Expr, ...]:
-            return batch, m, vector_variable("n", self.n, lanes)
-
-        kernel.define_epilogue("int batch, int m, int n", index, [width, *tails])
-        kernel.define_epilogue_prefetch("int batch, int m, int n", index(width), m)
+        turned = self._define_epilogue(kernel, batch, m, tails)
 
         streams = packed and math.prod(b.shape[1:]) * weight_type.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
-        rows = STREAMED_ROWS if streams else BLOCK_ROWS
+        rows = TURNED_ROWS if turned else STREAMED_ROWS if streams else BLOCK_ROWS
         max_tiles = choose(BLOCK, job.group.label, (*self.shape, self.k), rows, lambda: (48, 216, 108, 24)) // tile.rows
         max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
         # Where a size varies these are arguments, so nothing is traced or built again.
@@ -223,5 +221,28 @@ class VectorProduct(Tiled):
             half_weights=packed and weight_type == HALF,
             paired=layout.paired,
             fetches=fetches,
+            turned=turned,
         )
         return [launch]
+
+    def _define_epilogue(self, kernel: Kernel, batch: Expr, m: Expr, tails: list[int]) -> bool:
+        """True if its vectors run along M, because the result lies that way, as planes of channels do."""
+        root, width, parameters = kernel.group.root, self.layout.width, "int batch, int m, int n"
+
+        def along_n(lanes: int) -> Index:
+            return batch, m, vector_variable("n", self.n, lanes)
+
+        def along_m(lanes: int) -> Index:
+            return batch, unaligned_variable("m", self.m, lanes), variable("n", self.n)
+
+        at = kernel.root_index(along_n(width if varies(self.n) or self.n >= width else max(tails)))
+        innermost = [at[axis] for axis in root.order if not same(root.shape[axis], 1)][-1:]
+        address = address_in(root, at)
+        scatters = address.lanes and first_of_run(address) is None and any(m in set(each.walk()) for each in innermost)
+        if scatters and not kernel.settings.images and (varies(self.m) or self.m >= width):
+            kernel.include("transpose", FLOAT, width)
+            kernel.define_epilogue(parameters, along_m, [width, 1])
+            return True
+        kernel.define_epilogue(parameters, along_n, [width, *tails])
+        kernel.define_epilogue_prefetch(parameters, along_n(width), m)
+        return False

@@ -129,7 +129,12 @@ def sliding_variable(name: str, size: int, width: int) -> Expr:
     """Like `vector_variable`, but unless `width` divides `size`, the first index may be anything that fits."""
     if static_factor(size) % width == 0:
         return vector_variable(name, size, width)
-    return variable(name, size - width + 1) + Expr("lane", INT32, (), width)
+    return unaligned_variable(name, size, width)
+
+
+def unaligned_variable(name: str, size: int, width: int) -> Expr:
+    """`width` consecutive indices below `size`, from any first one."""
+    return variable(name, size - width + 1) + (Expr("lane", INT32, (), width) if width > 1 else 0)
 
 
 def replaced(x: Expr, old: Expr, new: Expr) -> Expr:

@@ -30,7 +30,7 @@ class Pass:
 
 def _passes(length: int, k: int, target: Target) -> Iterator[Pass]:
     if target.kind == "cpu":
-        sorter, limit = "heap", 65536 if k <= 1024 else 1024
+        sorter, limit = "heap", 65536 if k <= 1024 or (k <= 4096 and 8 * k <= estimate(length)) else 1024
     else:
         sorter, limit = "bitonic", 1 << min(2048, target.local_memory // 32).bit_length() - 1
     count, run = length, 0
