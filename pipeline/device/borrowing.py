@@ -35,14 +35,15 @@ _LARGEST = ctypes.POINTER(ctypes.c_uint8 * (1 << 40))  # one type for all sizes,
 def worth_borrowing(lowered: Lowered) -> dict[str, Port]:
     """No indices: a caller that was cancelled may overwrite its array, and they must not change once checked."""
     flops, results = sum(launch.flops for launch in lowered.launches), {port.block for port in lowered.outputs.values()}
-    return {
+    large = {
         name: port
         for name, port in lowered.inputs.items()
         if (port.dtype.kind == "f" or not lowered.checks)
         and port.block.role == "input"
         and port.block not in results
-        and port.block.nbytes >= max(MIN_BYTES, flops // MAX_FLOPS_PER_BYTE)
+        and port.block.nbytes >= MIN_BYTES
     }
+    return large if flops <= MAX_FLOPS_PER_BYTE * sum(port.block.nbytes for port in large.values()) else {}
 
 
 def borrow(connection: Connection, port: Port, array: object) -> Borrowed | None:
