@@ -9,7 +9,7 @@ from typing import Unpack
 from headrace.base import BaseEngine
 from headrace.calls import Call, Outputs
 from headrace.errors import ClosedError
-from headrace.inputs import Batch
+from headrace.inputs import Batch, is_refillable
 from headrace.model.load import ModelSource
 from headrace.options import OpenOptions, Options
 from headrace.plan.plan import PlanInfo
@@ -50,7 +50,7 @@ class BlockingEngine(BaseEngine):
     def stream(self, batches: Iterable[Batch]) -> Iterator["Results"]:
         """The outputs of each batch, in order, with several batches in flight."""
         self._scheduler.runners()
-        with closing(Results(self._scheduler, self._call, iter(batches))) as results:
+        with closing(Results(self._scheduler, self._call, batches)) as results:
             yield results
 
     def warm_up(self, *batches: Batch) -> None:
@@ -78,12 +78,11 @@ class BlockingEngine(BaseEngine):
 class Results:
     """Outputs in the order of the batches. A batch's error is raised in its turn, and later batches still come."""
 
-    def __init__(self, scheduler: Scheduler, make_call: Callable[[Batch], Call], batches: Iterator[Batch]) -> None:
+    def __init__(self, scheduler: Scheduler, make_call: Callable[[Batch], Call], batches: Iterable[Batch]) -> None:
         self._scheduler = scheduler
         self._make_call = make_call
-        self._batches = batches
+        self._batches, self._refillable = iter(batches), is_refillable(batches)
         self._pending: deque[tuple[Call, Callable[[], object]]] = deque()
-        self._depth = scheduler.slots
         self._exhausted = self._closed = False
 
     def __iter__(self) -> "Results":
@@ -92,7 +91,7 @@ class Results:
     def __next__(self) -> Outputs:
         if self._closed:
             raise ClosedError("the stream is closed: read its results inside the `with`")
-        while not self._exhausted and len(self._pending) < self._depth:
+        while not self._exhausted and len(self._pending) < self._scheduler.slots:
             self._read_one()
         if not self._pending:
             raise StopIteration
@@ -109,18 +108,18 @@ class Results:
             self._scheduler.cancel(self._pending.pop()[0])
 
     def _read_one(self) -> None:
-        """Returns when the batch has been read, so that its producer may refill it."""
+        """If its producer may refill the batch, this returns only when it has been read."""
         call = Call({})
         try:
             self._exhausted = True  # unless the source answers
             batch = next(self._batches)
             self._exhausted = False
             call = self._make_call(batch)
-            self._depth = self._scheduler.depth(call)
             (call.on_read, wait_until_read), (call.on_done, wait) = _signal(), _signal()
             self._pending.append((call, wait))
-            self._scheduler.submit(call, comes_back=True)
-            wait_until_read()
+            self._scheduler.submit(call, comes_back=True, awaits_read=self._refillable)
+            if self._refillable:
+                wait_until_read()
         except StopIteration:
             pass
         except Exception as error:

@@ -20,6 +20,11 @@ LIGHT_ARRAY = 1 << 18
 LIGHT_LIST = 1 << 13
 
 
+def is_refillable(batches: object) -> bool:
+    """No producer stands behind a list, so several of its batches may be read at once."""
+    return type(batches) not in (list, tuple)
+
+
 class Inputs:
     def __init__(self, infos: Sequence[TensorInfo]) -> None:
         self._infos = {info.name: info for info in infos}

@@ -18,6 +18,7 @@ from headrace.trace import Recorder
 # Waking a thread costs about as much as copying a few hundred kilobytes, so a caller starts a small batch
 # itself, and stays for the answer if that is expected soon. On a CPU, staying takes a core from the kernels.
 SMALL_BYTES = 1 << 20
+AWAITED_BYTES = 4 << 20  # where the caller would only wait to be woken in its turn
 FEW_STEPS = 400
 SOON = {"gpu": 2e-3, "cpu": 2e-4}
 
@@ -43,10 +44,9 @@ class Lane:
         self._soon = SOON[runner.info.kind]
         # How far a caller has brought the guest.
         self._started: Executable | None = None
-        self._result: Result | None = None
         self._failure: BaseException | None = None
 
-    def start_here(self, call: Call, alone: bool) -> float:
+    def start_here(self, call: Call, alone: bool, awaits_read: bool) -> float:
         """Starts a guest if that cannot block. Returns how long its caller should stay, in seconds."""
         with self.lock:
             if self.guest is not call or self.device.lost:
@@ -60,7 +60,7 @@ class Lane:
                 # Mapping waits for the device, so it is only quick when nothing else is running. And a CPU's
                 # runtime has a core fewer until a thread waits for it, which only a brief batch can afford.
                 is_quick = not connection.unified or (connection.shares_pointers and executable.seconds < self._soon)
-                if stay or (is_quick and plan.layout.input_bytes < SMALL_BYTES):
+                if stay or (is_quick and plan.layout.input_bytes < (AWAITED_BYTES if awaits_read else SMALL_BYTES)):
                     if len(plan.steps) > FEW_STEPS:
                         return 0
                     self._started = executable
@@ -72,31 +72,49 @@ class Lane:
                     raise
                 return 0
 
-    def can_finish_here(self) -> bool:
+    def start_ahead(self, call: Call) -> bool:
+        """On the lane's thread: starts a guest that is too large for its caller to start. True if it `may_be_left`."""
+        with self.lock:
+            if self.guest is not call or self._started or self._failure or self.device.lost or call.cancelled:
+                return False
+            try:
+                executable = self.runner.find(call.arrays)
+                if executable and self.slot.is_ready(executable):
+                    self._started = executable
+                    self.slot.start(executable, call.arrays, call.mark_read, may_block=True)
+            except BaseException as error:
+                self._failure = error
+            return self.may_be_left(call)
+
+    def may_be_left(self, call: Call) -> bool:
+        """Whether the guest needs no thread until its caller comes back for it."""
+        return call.read and self._can_finish_here()
+
+    def _can_finish_here(self) -> bool:
         """Whether the guest has started, and taking its outputs will be quick."""
-        started = self._started
-        if started is None or self._failure is not None:
-            return False
-        return self.slot.lends_outputs() or started.plan.layout.port_bytes < SMALL_BYTES
+        return self._started is not None and self._failure is None and self.slot.bytes_to_collect() < SMALL_BYTES
 
     def finish_here(self, call: Call, *, wait: bool) -> bool | None:
         """True if the guest now has its outputs, False if it needs the lane's thread, None if it still runs."""
+        if self.lock.locked():  # the lane's thread is still starting it
+            return False
         with self.lock:
-            if self.guest is not call or self._started is None or self._result or self._failure:
+            if self.guest is not call or not self._can_finish_here():
                 return False
+            assert self._started is not None
             try:
                 if not (wait or self.slot.is_done()):
                     return None
-                self._result = self._finish(self._started)
+                if any(self.slot.await_status()):
+                    return False
+                call.outputs = self._finish(self._started).outputs
             except BaseException as error:
                 self._failure = error
                 if not isinstance(error, Exception):
                     raise
                 return False
-            if self._result.failed_check or self._result.overflowed:
-                return False
-            call.outputs = self._result.outputs
-            self.guest = self._started = self._result = None
+            self.guest = self._started = None
+            call.mark_read()  # borrowed arrays are needed until now
             return True
 
     def take_over(self, call: Call) -> bool:
@@ -113,8 +131,8 @@ class Lane:
                 for part in call.parts:
                     self.serve(part)
             return
-        started, result, failure = self._started, self._result, self._failure
-        self._started = self._result = self._failure = None
+        started, failure = self._started, self._failure
+        self._started = self._failure = None
         try:
             if failure is not None:
                 raise failure
@@ -123,7 +141,7 @@ class Lane:
             elif started is None:
                 started = self._start(call)
             if started is not None:
-                call.outputs = self._conclude(call, started, result or self._finish(started))
+                call.outputs = self._conclude(call, started, self._finish(started))
         except BaseException as error:
             call.error = error
             if not isinstance(error, InputError):  # which is only raised while the slot is idle

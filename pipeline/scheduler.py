@@ -10,7 +10,7 @@ from headrace.calls import Call, Group, kind_of
 from headrace.device.copying import CORES
 from headrace.device.driver import claim_process, forked
 from headrace.errors import BusyError, ClosedError, DeviceError
-from headrace.lane import SMALL_BYTES, Lane
+from headrace.lane import Lane
 from headrace.options import Options
 from headrace.runner import Runner
 from headrace.trace import Recorder
@@ -19,10 +19,6 @@ from headrace.trace import Recorder
 # Where calls merge, more slots only make for smaller batches.
 IN_FLIGHT = {"gpu": 12 if CORES >= 12 else 8, "cpu": 2}
 IN_FLIGHT_MERGING = 4
-# Threads that stage, enqueue and wait all take turns at the GIL, so a stream has only as many as its copying needs.
-# On an H100, batches of 3 MB took a quarter less time with 4 in flight than with 12, and those of 19 MB want all 12.
-FEWEST_AHEAD = 4
-BYTES_PER_THREAD = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +51,6 @@ class Scheduler:
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
         self._working = self.slots  # lanes not set aside with a lost device
-        is_discrete = not any(device.connection.unified for device in self._devices)
-        self._fits_depth = is_discrete and not options.in_flight and not options.memory_limit
         self._lock = threading.Lock()
         self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
         self._busy = Counter({runner.device: 0 for runner in runners})
@@ -79,17 +73,14 @@ class Scheduler:
         self._check_open()
         return runners
 
-    def depth(self, call: Call) -> int:
-        """How many batches like this one a stream should keep in flight."""
-        if self._fits_depth and (nbytes := sum(array.nbytes for array in call.arrays.values())) >= SMALL_BYTES:
-            return min(self.slots, (FEWEST_AHEAD + (nbytes - SMALL_BYTES) // BYTES_PER_THREAD) * len(self._devices))
-        return self.slots
-
-    def submit(self, call: Call, *, may_stay: bool = False, comes_back: bool = False) -> float:
+    def submit(
+        self, call: Call, *, may_stay: bool = False, comes_back: bool = False, awaits_read: bool = False
+    ) -> float:
         """Starts or queues a call. If this returns a time, the caller is to try `collect` for that many seconds,
         and `hand_over` the call unless that succeeds.
 
         A caller that `comes_back` does the same when it wants the result. Until then no thread need watch the call.
+        One that `awaits_read` has nothing to do until the arrays are read.
         """
         self._check_open()  # before the lock, which a fork may have left held
         kind, rows = kind_of(call.arrays, self._row_inputs) if self._row_inputs else (None, 0)
@@ -115,8 +106,9 @@ class Scheduler:
                 self._queued += 1
                 return 0
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
-        stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay)
-        if not stay and not (comes_back and call.read and lane.can_finish_here()):
+        stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay, awaits_read)
+        if not stay and not (comes_back and lane.may_be_left(call)):
+            call.comes_back = comes_back and not lane.device.connection.unified
             lane.inbox.put(call)
         return stay
 
@@ -271,7 +263,7 @@ class Scheduler:
 
     def _work(self, lane: Lane) -> None:
         while call := lane.inbox.get():
-            if lane.take_over(call):
+            if not (call.comes_back and lane.start_ahead(call)) and lane.take_over(call):
                 while call:
                     call = self._serve(lane, call)
             call = None

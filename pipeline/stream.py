@@ -9,7 +9,7 @@ from anyio.lowlevel import checkpoint
 
 from headrace.calls import Call, Outputs
 from headrace.errors import ClosedError, Error
-from headrace.inputs import Batch
+from headrace.inputs import Batch, is_refillable
 from headrace.kernels.launch import Array
 from headrace.scheduler import Scheduler
 from headrace.wakeups import Wakeups
@@ -24,8 +24,7 @@ class Results:
         self._scheduler = scheduler
         self._arrays = arrays
         self._wakeups = wakeups
-        self._unread, self._depth = 0, scheduler.slots
-        self._room = anyio.Event()
+        self._room = anyio.Semaphore(scheduler.slots, fast_acquire=True)
         self._send, self._receive = anyio.create_memory_object_stream[tuple[Call, anyio.Event]](math.inf)
         self._oldest: tuple[Call, anyio.Event] | None = None
         self._taking = anyio.Lock(fast_acquire=True)
@@ -53,21 +52,17 @@ class Results:
                 self._scheduler.hand_over(call)
                 await done.wait()
             self._oldest = None
-        self._unread -= 1
-        self._room.set()
+        self._room.release()
         return call.result()
 
     async def feed(self, batches: Iterable[Batch] | AsyncIterable[Batch]) -> None:
         with self._send:
             try:
-                # No producer stands behind a list, so several of its batches may be read at once.
-                refillable = type(batches) not in (list, tuple)
+                refillable = is_refillable(batches)
+                await self._room.acquire()
                 async for batch in batches if isinstance(batches, AsyncIterable) else _each(batches):
                     await self._submit(batch, refillable)
-                    self._unread += 1
-                    while self._unread >= self._depth:
-                        self._room = anyio.Event()
-                        await self._room.wait()
+                    await self._room.acquire()
             except Exception as error:
                 self._fail(error)
 
@@ -85,8 +80,8 @@ class Results:
         done = anyio.Event()
         try:
             call = Call(await self._arrays(batch))
-            call.on_done, self._depth = self._wakeups.setter(done), self._scheduler.depth(call)
-            self._scheduler.submit(call, comes_back=True)
+            call.on_done = self._wakeups.setter(done)
+            self._scheduler.submit(call, comes_back=True, awaits_read=refillable)
         except ClosedError:
             raise
         except Error as error:

@@ -12,7 +12,7 @@ from engines import assert_right, encoder, lane_threads, run_all, tokens, use_ma
 
 import headrace
 from headrace import BlockingEngine, Engine
-from headrace.device import binding, programs
+from headrace.device import binding, driver, programs
 from headrace.device.driver import cl
 
 # Where each kind of call is made, and whether it is the staged transfer that makes it.
@@ -24,8 +24,8 @@ CALLS = {
     "map": (cl, "enqueue_map_buffer", False),
     "pin": (cl, "enqueue_map_buffer", True),
     "unmap": (cl.MemoryMap, "release", False),
-    "write": (cl._cl, "_enqueue_write_buffer", True),
-    "read": (cl._cl, "_enqueue_read_buffer", True),
+    "write": (driver, "_write", True),
+    "read": (driver, "_read", True),
     "launch": (binding, "bare_enqueue", False),
     "launch with an event": (cl, "enqueue_nd_range_kernel", False),
     "flush": (cl.CommandQueue, "flush", False),
@@ -45,7 +45,7 @@ def fail(patch, owner, name, when):
         if not when(number := next(numbers)):
             return real(*arguments, **keywords)
         failed.append(number)
-        if name == "bare_enqueue":
+        if name in ("bare_enqueue", "_write", "_read"):
             return cl.status_code.OUT_OF_RESOURCES
         raise out_of_resources()
 

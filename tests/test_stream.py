@@ -1,6 +1,7 @@
 """`stream`, on both engines."""
 
 import itertools
+import time
 
 import anyio
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from engines import assert_right, doubler, encoder, tokens, until, use_staging_memory
 
 import headrace
-from headrace import BlockingEngine, Engine, scheduler
+from headrace import BlockingEngine, Engine, lane
+from headrace.device import borrowing
+from headrace.device.slot import Slot
 
 pytestmark = pytest.mark.anyio
 
@@ -44,6 +47,39 @@ def test_a_producer_may_refill_one_array_when_blocking():
         assert [np.unique(outputs["y"]).item() for outputs in results] == list(range(0, 24, 2))
 
 
+async def test_a_borrowed_batch_counts_as_read_when_the_stream_collects_it_first(monkeypatch):
+    take_over = lane.Lane.take_over
+    monkeypatch.setattr(lane, "SOON", {"cpu": 10, "gpu": 10})
+    monkeypatch.setattr(lane.Lane, "take_over", lambda *arguments: time.sleep(0.05) or take_over(*arguments))
+    monkeypatch.setattr(Slot, "is_done", lambda _: True)
+    async with Engine.open(doubler()) as engine, engine.stream(refilled(6, 512)) as results:
+        with anyio.fail_after(60):
+            assert [np.unique(outputs["y"]).item() async for outputs in results] == list(range(0, 12, 2))
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_a_gpus_large_batches_are_started_by_threads_and_collected_by_the_stream(source, monkeypatch):
+    use_staging_memory(monkeypatch)
+    monkeypatch.setattr(borrowing, "MIN_BYTES", 1 << 40)
+    g = headrace.Graph()
+    g.output("y", g.op("Gather", g.input("x", (1200, 1024)), g.input("row", (1,), "int64")))
+    x = np.arange(1200 * 1024, dtype=np.float32).reshape(1200, 1024)
+    rows = [0, 1, 2, 5000, 4, 5]
+    with BlockingEngine.open(g, in_flight=3) as engine:
+        engine.warm_up({"x": x, "row": [0]})
+        with engine.stream(source([{"x": x, "row": [row]} for row in rows])) as results:
+            for row in rows:
+                time.sleep(0.02)
+                if row < len(x):
+                    np.testing.assert_array_equal(next(results)["y"], x[[row]])
+                else:
+                    with pytest.raises(headrace.InputError):
+                        next(results)
+                # Slots that nobody watches are given up to other callers.
+                np.testing.assert_array_equal(engine.run({"x": x, "row": [9]})["y"], x[[9]])
+        assert engine.statistics().in_flight == 0
+
+
 async def test_a_source_may_wait_for_the_last_result():
     send, receive = anyio.create_memory_object_stream(1)
     with send, receive:
@@ -76,28 +112,6 @@ async def test_an_endless_source_is_read_only_a_little_ahead_and_may_be_left(sta
         assert_right(await engine.run(tokens(1)), tokens(1))
         with pytest.raises(headrace.ClosedError):
             await anext(results)
-
-
-@pytest.mark.parametrize(("rows", "in_flight", "ahead"), [(1, None, 8), (700, None, 4), (1400, None, 6), (700, 7, 7)])
-async def test_a_gpu_has_as_many_batches_in_flight_as_their_size_needs(rows, in_flight, ahead, monkeypatch):
-    use_staging_memory(monkeypatch)
-    monkeypatch.setattr(scheduler, "IN_FLIGHT", {"gpu": 8, "cpu": 8})
-    batch, reads = np.ones((rows, 1024), np.float32), []
-
-    def source():
-        while True:
-            reads.append(None)
-            yield batch
-
-    with BlockingEngine.open(doubler(), in_flight=in_flight) as engine, engine.stream(source()) as results:
-        next(results)
-        assert len(reads) == ahead
-    reads.clear()
-    async with Engine.open(doubler(), in_flight=in_flight) as engine, engine.stream(source()) as results:
-        await anext(results)
-        await until(lambda: len(reads) > ahead)
-        await anyio.sleep(0.05)
-        assert len(reads) == ahead + 1
 
 
 async def test_an_error_in_the_source_comes_after_the_results_before_it():

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.kernels.launch import Array
 
 SHARE_BYTES = 1 << 20  # less than this is not worth waking a thread for
-CROWDED_SHARE_BYTES = 4 << 20  # the same, while other batches are being copied too
+CROWDED_SHARE_BYTES = 4 << 20  # the same, while other batches are in flight
 
 Copy = tuple[Array, Array]  # to, from
 
@@ -45,14 +45,14 @@ _lock = threading.Lock()
 _callers: set[int] = set()
 
 
-def copy_all(copies: Sequence[Copy], nbytes: int, threads: int) -> None:
+def copy_all(copies: Sequence[Copy], nbytes: int, threads: int, is_crowded: bool = False) -> None:
     """Makes copies that come to about `nbytes`, on at most `threads` threads, this one among them."""
     if nbytes < 2 * SHARE_BYTES:
         return _copy_in_shares(copies, 1)
     # Each share waits twice for the GIL, so callers that copy at the same time divide the threads among them.
     _callers.add(caller := threading.get_ident())
     try:
-        least = CROWDED_SHARE_BYTES if len(_callers) > 1 else SHARE_BYTES
+        least = CROWDED_SHARE_BYTES if is_crowded else SHARE_BYTES
         _copy_in_shares(copies, min(threads // len(_callers), nbytes // least))
     finally:
         _callers.discard(caller)

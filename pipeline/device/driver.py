@@ -58,6 +58,19 @@ def _entry_point(name: str, loader: type[ctypes.CDLL]) -> Any:
 bare_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.PyDLL)  # keeps the GIL
 yielding_enqueue = _entry_point("clEnqueueNDRangeKernel", ctypes.CDLL)
 
+_write = _entry_point("clEnqueueWriteBuffer", ctypes.PyDLL)
+_read = _entry_point("clEnqueueReadBuffer", ctypes.PyDLL)
+
+
+def enqueue_copy(queue: Any, buffer: Any, start: int, memory: Any, waits: list[Any], *, to_host: bool) -> Any:
+    """Keeps the GIL: with other threads about, getting it back takes longer than the call. `memory` must be kept."""
+    event, earlier = c_void_p(), (c_void_p * len(waits))(*(each.int_ptr for each in waits)) if waits else None
+    span = c_size_t(start), c_size_t(memory.nbytes), byref(ctypes.c_char.from_buffer(memory))
+    handles = c_void_p(queue.int_ptr), c_void_p(buffer.int_ptr)
+    code = (_read if to_host else _write)(*handles, 0, *span, len(waits), earlier, byref(event))
+    _check(code, "clEnqueueReadBuffer" if to_host else "clEnqueueWriteBuffer")
+    return cl.Event.from_int_ptr(event.value, retain=False)
+
 
 # A driver makes these calls wait while it loads, or compiles for another thread. pyopencl would hold the GIL through
 # them, and so stall an event loop for up to a second.

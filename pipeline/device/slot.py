@@ -68,7 +68,7 @@ class Slot:
         self._generation = 0
         self._entropy = random.Random()  # not the application's, whose sequence it may rely on
         self._route: Route | None = None  # under a memory limit
-        # The run in flight. Dropping the event of an unfinished copy would block with the GIL held.
+        # The run in flight.
         self._events: dict[int, Any] = {}
         self._carried: Mapping[Block, Resident] | None = None
         self._borrowed: dict[str, Borrowed] = {}
@@ -77,6 +77,7 @@ class Slot:
         self._loan: Array | None = None
         self._loan_buffer: Any = None
         self._marks = (0, 0, 0)
+        self._arrived = 0
 
     def is_ready(self, executable: Executable) -> bool:
         """Whether `start` can run it with nothing allocated."""
@@ -128,10 +129,10 @@ class Slot:
         """
         assert self._arena is not None
         plan, binding, arena = executable.plan, self._bindings[executable], self._arena.buffer
-        layout = plan.layout
+        layout, traffic = plan.layout, self.device.traffic
         try:
             began = time.perf_counter_ns()
-            self.device.traffic.arrive(self)
+            traffic.arrive(self)
             if isinstance(binding, Passenger):
                 binding.follow(self._route or executable.route)
                 self.device.conveyor.expect(binding)
@@ -139,7 +140,8 @@ class Slot:
                 feed = self._borrow(plan, binding, feed)
             memory = self._transfer.open(arena, layout.inputs, layout.input_bytes + STATUS_BYTES)
             nbytes = layout.input_bytes - sum(each.array.nbytes for each in self._borrowed.values())
-            copy_all(input_copies(plan, feed, memory), nbytes, self.device.copy_threads)
+            threads = self.device.copy_threads if may_block else 1
+            copy_all(input_copies(plan, feed, memory), nbytes, threads, traffic.has_company())
             for block, table in executable.tables.items():
                 memory[layout.offsets[block] - layout.inputs :][: block.nbytes] = table
             memory.data[layout.input_bytes :] = self._fresh_status()
@@ -184,26 +186,34 @@ class Slot:
     def _fresh_status(self) -> bytes:
         return _status.pack(0, 0, self._entropy.getrandbits(64))
 
-    def lends_outputs(self) -> bool:
-        """Whether `finish` has no large output to copy."""
-        return self._loan is not None
+    def bytes_to_collect(self) -> int:
+        """How much `finish` will copy."""
+        return 0 if self._loan is not None or self._results is None else len(self._results)
 
     def is_done(self) -> bool:
         """Whether `finish` would not have to wait."""
         return has_ended(self._download)
 
+    def await_status(self) -> tuple[int, int]:
+        """Waits for the device. Gives the check that failed and whether a value overflowed."""
+        assert self._results is not None
+        if not self._arrived:
+            try:
+                self.device.traffic.sleep_until(self._download)
+                self._download.wait()
+            except (cl.Error, MemoryError) as error:
+                raise DeviceError(f"running a batch failed: {error}") from error
+            self._arrived = time.perf_counter_ns()
+        return _status.unpack_from(self._results.data)[:2]
+
     def finish(self, executable: Executable) -> Result:
         """Waits for the device, and takes the outputs."""
         assert self._results is not None
-        plan, memory, lent = executable.plan, self._results, self._loan is not None
-        layout = plan.layout
+        failed_check, overflowed = self.await_status()
+        plan, arrived = executable.plan, self._arrived
         try:
-            self.device.traffic.sleep_until(self._download)
-            self._download.wait()
-            arrived = time.perf_counter_ns()
-            failed_check, overflowed, _ = _status.unpack_from(memory.data)
-            outputs, viewed, copies = output_copies(plan, memory, lent)
-            copy_all(copies, 0 if lent else layout.outputs_end - layout.status, self.device.copy_threads)
+            outputs, viewed, copies = output_copies(plan, self._results, self._loan is not None)
+            copy_all(copies, self.bytes_to_collect(), self.device.copy_threads)
             self._transfer.close()
             inputs = self._staged_inputs(plan) if overflowed else {}
             timing = self._timing(self._bindings[executable], arrived) if self._profile else None
@@ -260,6 +270,7 @@ class Slot:
     def _forget(self) -> None:
         self.device.traffic.leave(self)
         self._results = self._download = self._loan = self._loan_buffer = self._carried = None
+        self._arrived = 0
         self._events.clear()
         self._borrowed.clear()
 

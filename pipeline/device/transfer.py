@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.device.device import Device
-from headrace.device.driver import cl
+from headrace.device.driver import cl, enqueue_copy
 from headrace.kernels.launch import Array
 
 
@@ -146,13 +146,13 @@ class Pinned:
         return None
 
     def upload(self, arena: Any, is_watched: bool) -> Any:
-        event = cl._cl._enqueue_write_buffer(self._queue, arena, self._filled, self._start, None, False)
+        event = enqueue_copy(self._queue, arena, self._start, self._filled, [], to_host=False)
         self._queue.flush()  # so that it runs while the kernels are being enqueued
         return event
 
     def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
         memory = (self._out if into is None else into)[: end - start]
-        return memory, cl._cl._enqueue_read_buffer(self._queue, arena, memory, start, waits, False)
+        return memory, enqueue_copy(self._queue, arena, start, memory, waits, to_host=True)
 
     def close(self) -> None:
         pass
