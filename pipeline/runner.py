@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -188,5 +189,7 @@ def _memory_limit(model: ir.Model, connection: Connection, options: Options) -> 
 @brief_turns()
 def open_runners(source: ModelSource, options: Options) -> list[Runner]:
     cache = default_cache() if options.cache_dir is None else Path(options.cache_dir).expanduser()
-    model = load(source)
-    return [Runner(model, connect(device, options.threads, cache), cache, options) for device in options.devices]
+    with ThreadPoolExecutor(1, "headrace-open") as pool:  # drivers start while the file is read
+        connections = [pool.submit(connect, device, options.threads, cache) for device in options.devices]
+        model = load(source)
+    return [Runner(model, connection.result(), cache, options) for connection in connections]

@@ -52,9 +52,11 @@ async def test_a_borrowed_batch_counts_as_read_when_the_stream_collects_it_first
     monkeypatch.setattr(lane, "SOON", {"cpu": 10, "gpu": 10})
     monkeypatch.setattr(lane.Lane, "take_over", lambda *arguments: time.sleep(0.05) or take_over(*arguments))
     monkeypatch.setattr(Slot, "is_done", lambda _: True)
-    async with Engine.open(doubler()) as engine, engine.stream(refilled(6, 512)) as results:
+    g = headrace.Graph()
+    g.output("y", g.op("ReduceMax", g.input("x", (128, 1024))))
+    async with Engine.open(g) as engine, engine.stream(refilled(6, 128)) as results:
         with anyio.fail_after(60):
-            assert [np.unique(outputs["y"]).item() async for outputs in results] == list(range(0, 12, 2))
+            assert [outputs["y"].item() async for outputs in results] == list(range(6))
 
 
 @pytest.mark.parametrize("source", [list, iter])
