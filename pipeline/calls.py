@@ -20,19 +20,7 @@ COMPARED_BYTES = 1 << 18
 class Call:
     """One batch on its way. Its callbacks may come from any thread, and must not block."""
 
-    __slots__ = (
-        "arrays",
-        "cancelled",
-        "comes_back",
-        "done",
-        "error",
-        "group",
-        "lane",
-        "on_done",
-        "on_read",
-        "outputs",
-        "read",
-    )
+    __slots__ = ("arrays", "cancelled", "done", "error", "group", "lane", "on_done", "on_read", "outputs", "read")
     is_counted = True
 
     def __init__(self, arrays: dict[str, Array]) -> None:
@@ -42,7 +30,6 @@ class Call:
         self.lane: Lane | None = None
         self.group: Group | None = None
         self.cancelled = self.read = self.done = False
-        self.comes_back = False  # its caller will collect it, so a lane's thread need only start it
         self.outputs: Outputs | None = None
         self.error: BaseException | None = None
 

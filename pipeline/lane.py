@@ -26,8 +26,8 @@ SOON = {"gpu": 2e-3, "cpu": 2e-4}
 class Lane:
     """A slot, and the thread that does whatever may block on it.
 
-    A call that finds the lane idle is its `guest`. The caller may work on a guest, holding `lock`, until
-    the lane's thread takes it over. That can happen at any time, so no caller ever owns the slot.
+    A call that finds the lane idle is its `guest`. The caller or a stager may work on a guest, holding `lock`,
+    until the lane's thread takes it over. That can happen at any time, so no caller ever owns the slot.
     """
 
     def __init__(self, runner: Runner, number: int, recorder: Recorder | None) -> None:
@@ -72,19 +72,23 @@ class Lane:
                     raise
                 return 0
 
-    def start_ahead(self, call: Call) -> bool:
-        """On the lane's thread: starts a guest that is too large for its caller to start. True if it `may_be_left`."""
+    def start_ahead(self, call: Call) -> None:
+        """For a stager: starts a guest, and hands it to the lane's thread unless it `may_be_left`."""
         with self.lock:
-            if self.guest is not call or self._started or self._failure or self.device.lost or call.cancelled:
-                return False
+            if self.guest is not call:
+                return
             try:
-                executable = self.runner.find(call.arrays)
+                executable = None if self.device.lost or call.cancelled else self.runner.find(call.arrays)
                 if executable and self.slot.is_ready(executable):
                     self._started = executable
                     self.slot.start(executable, call.arrays, call.mark_read, may_block=True)
             except BaseException as error:
                 self._failure = error
-            return self.may_be_left(call)
+            if not self.may_be_left(call):
+                self.inbox.put(call)
+
+    def is_untouched(self) -> bool:
+        return self._started is None and self._failure is None
 
     def may_be_left(self, call: Call) -> bool:
         """Whether the guest needs no thread until its caller comes back for it."""
@@ -96,7 +100,7 @@ class Lane:
 
     def finish_here(self, call: Call, *, wait: bool) -> bool | None:
         """True if the guest now has its outputs, False if it needs the lane's thread, None if it still runs."""
-        if self.lock.locked():  # the lane's thread is still starting it
+        if self.lock.locked():  # a stager is starting it
             return False
         with self.lock:
             if self.guest is not call or not self._can_finish_here():

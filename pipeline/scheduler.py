@@ -13,6 +13,7 @@ from headrace.errors import BusyError, ClosedError, DeviceError
 from headrace.lane import Lane
 from headrace.options import Options
 from headrace.runner import Runner
+from headrace.stagers import Stagers
 from headrace.trace import Recorder
 
 # On a GPU a batch is staged (several at once, if there are cores for it), uploaded, run (two at once) and downloaded.
@@ -51,6 +52,7 @@ class Scheduler:
         self._lanes = [Lane(runner, number, self.recorder) for number, runner in enumerate(owners)]
         self.slots = len(self._lanes)
         self._working = self.slots  # lanes not set aside with a lost device
+        self._stagers = Stagers(min(self.slots, self._devices[0].copy_threads))
         self._lock = threading.Lock()
         self._idle = self._lanes[::-1]  # a stack, so that a lone caller keeps to one warm slot
         self._busy = Counter({runner.device: 0 for runner in runners})
@@ -107,10 +109,15 @@ class Scheduler:
                 return 0
             lane = self._claim(self._least_loaded() if len(self._devices) > 1 else self._idle[-1], call)
         stay = 0 if isinstance(call, Group) else lane.start_here(call, alone and may_stay, awaits_read)
-        if not stay and not (comes_back and lane.may_be_left(call)):
-            call.comes_back = comes_back and not lane.device.connection.unified
+        if stay or (comes_back and lane.may_be_left(call)):
+            return stay
+        if comes_back and lane.is_untouched() and not lane.device.connection.unified:
+            with self._lock:
+                if not self._closed:  # or the lane's thread has it already
+                    self._stagers.start(lane, call)
+        else:
             lane.inbox.put(call)
-        return stay
+        return 0
 
     def submit_to(self, number: int, call: Call) -> None:
         """Runs a call on one slot, ahead of those that wait."""
@@ -204,6 +211,7 @@ class Scheduler:
                 call.error = ClosedError("the engine was closed while this call waited")
                 self._count(call)
             self._hand_over_guests()
+            self._stagers.close()
             for lane in self._lanes:
                 lane.reserved.clear()
                 lane.inbox.put(None)
@@ -214,7 +222,7 @@ class Scheduler:
 
     def join(self) -> None:
         if not forked():
-            for thread in self._threads:
+            for thread in (*self._threads, *self._stagers.threads):
                 thread.join()
         _open.discard(self)
 
@@ -263,7 +271,7 @@ class Scheduler:
 
     def _work(self, lane: Lane) -> None:
         while call := lane.inbox.get():
-            if not (call.comes_back and lane.start_ahead(call)) and lane.take_over(call):
+            if lane.take_over(call):
                 while call:
                     call = self._serve(lane, call)
             call = None

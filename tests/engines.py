@@ -102,4 +102,4 @@ def use_mapped_memory(monkeypatch):
 
 
 def lane_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("headrace-slot")]
+    return [thread for thread in threading.enumerate() if thread.name.startswith(("headrace-slot", "headrace-stager"))]

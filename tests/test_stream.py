@@ -6,7 +6,7 @@ import time
 import anyio
 import numpy as np
 import pytest
-from engines import assert_right, doubler, encoder, tokens, until, use_staging_memory
+from engines import assert_right, doubler, encoder, lane_threads, tokens, until, use_staging_memory
 
 import headrace
 from headrace import BlockingEngine, Engine, lane
@@ -80,6 +80,7 @@ def test_a_gpus_large_batches_are_started_by_threads_and_collected_by_the_stream
                 # Slots that nobody watches are given up to other callers.
                 np.testing.assert_array_equal(engine.run({"x": x, "row": [9]})["y"], x[[9]])
         assert engine.statistics().in_flight == 0
+    assert not lane_threads()
 
 
 async def test_a_source_may_wait_for_the_last_result():

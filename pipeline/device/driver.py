@@ -62,14 +62,34 @@ _write = _entry_point("clEnqueueWriteBuffer", ctypes.PyDLL)
 _read = _entry_point("clEnqueueReadBuffer", ctypes.PyDLL)
 
 
-def enqueue_copy(queue: Any, buffer: Any, start: int, memory: Any, waits: list[Any], *, to_host: bool) -> Any:
-    """Keeps the GIL: with other threads about, getting it back takes longer than the call. `memory` must be kept."""
+# These keep the GIL: with other threads about, getting it back takes longer than the call. They do not keep `memory`.
+
+
+def enqueue_write(queue: Any, buffer: Any, start: int, memory: Any, is_watched: bool) -> Any:
+    """There is an event only if it `is_watched`."""
+    event = c_void_p()
+    code = _write(*_copy_arguments(queue, buffer, start, memory), 0, None, byref(event) if is_watched else None)
+    _check(code, "clEnqueueWriteBuffer")
+    return cl.Event.from_int_ptr(event.value, False) if is_watched else None
+
+
+def enqueue_read(queue: Any, buffer: Any, start: int, memory: Any, waits: list[Any]) -> Any:
     event, earlier = c_void_p(), (c_void_p * len(waits))(*(each.int_ptr for each in waits)) if waits else None
-    span = c_size_t(start), c_size_t(memory.nbytes), byref(ctypes.c_char.from_buffer(memory))
-    handles = c_void_p(queue.int_ptr), c_void_p(buffer.int_ptr)
-    code = (_read if to_host else _write)(*handles, 0, *span, len(waits), earlier, byref(event))
-    _check(code, "clEnqueueReadBuffer" if to_host else "clEnqueueWriteBuffer")
-    return cl.Event.from_int_ptr(event.value, retain=False)
+    code = _read(*_copy_arguments(queue, buffer, start, memory), len(waits), earlier, byref(event))
+    _check(code, "clEnqueueReadBuffer")
+    return cl.Event.from_int_ptr(event.value, False)
+
+
+def _copy_arguments(queue: Any, buffer: Any, start: int, memory: Any) -> tuple[Any, ...]:
+    address, is_blocking = byref(ctypes.c_char.from_buffer(memory)), 0
+    return (
+        c_void_p(queue.int_ptr),
+        c_void_p(buffer.int_ptr),
+        is_blocking,
+        c_size_t(start),
+        c_size_t(memory.nbytes),
+        address,
+    )
 
 
 # A driver makes these calls wait while it loads, or compiles for another thread. pyopencl would hold the GIL through

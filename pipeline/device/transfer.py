@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from headrace.device.device import Device
-from headrace.device.driver import cl, enqueue_copy
+from headrace.device.driver import cl, enqueue_read, enqueue_write
 from headrace.kernels.launch import Array
 
 
@@ -146,13 +146,13 @@ class Pinned:
         return None
 
     def upload(self, arena: Any, is_watched: bool) -> Any:
-        event = enqueue_copy(self._queue, arena, self._start, self._filled, [], to_host=False)
+        event = enqueue_write(self._queue, arena, self._start, self._filled, is_watched)
         self._queue.flush()  # so that it runs while the kernels are being enqueued
         return event
 
     def download(self, arena: Any, start: int, end: int, waits: list[Any], into: Array | None) -> tuple[Array, Any]:
         memory = (self._out if into is None else into)[: end - start]
-        return memory, enqueue_copy(self._queue, arena, start, memory, waits, to_host=True)
+        return memory, enqueue_read(self._queue, arena, start, memory, waits)
 
     def close(self) -> None:
         pass
