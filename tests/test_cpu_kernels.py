@@ -21,7 +21,8 @@ def run(build, *arrays, shapes=None, **options):
     """The output of `build(graph, *inputs)`, and the variants of the kernels that ran."""
     g = headrace.Graph()
     names = [f"x{number}" for number in range(len(arrays))]
-    g.output("y", build(g, *map(g.input, names, shapes or [array.shape for array in arrays])))
+    shapes = shapes or [array.shape for array in arrays]
+    g.output("y", build(g, *map(g.input, names, shapes, [array.dtype for array in arrays])))
     with headrace.BlockingEngine.open(g, profile=True, **options) as engine:
         y = engine.run(dict(zip(names, arrays, strict=True)))["y"]
         return y, " ".join(span.variant for span in engine.trace().spans if span.kind == "kernel")
@@ -50,6 +51,40 @@ def test_the_vector_core_multiplies_any_size(m, k, n, algorithm):
     y, variants = run(lambda g, x: g.matmul(x, b, bias), a, device="cpu", algorithm=algorithm)
     assert ("paired" in variants) == (algorithm == "paired" and k % 16 == 0)
     assert error(y, a.astype(np.float64) @ b + bias) < 3e-6
+
+
+@CPU
+@pytest.mark.parametrize("dtype", [np.float64, np.int32])
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_vector_core_multiplies_doubles_and_integers(constant, dtype):
+    a, b = (normal(450, 701) * 900).astype(dtype), (normal(701, 203) * 900).astype(dtype)
+    build = (lambda g, x: g.op("MatMul", x, b)) if constant else (lambda g, x, w: g.op("MatMul", x, w))
+    y, variants = run(build, *(a, b)[: 2 - constant], device="cpu")
+    assert "vector" in variants and y.dtype == dtype
+    np.testing.assert_allclose(y, a @ b, rtol=0, atol=1e-5)
+
+
+@CPU
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(("m", "k", "n"), [(5, 9, 1), (23, 301, 31), (250, 1031, 70)])
+def test_bytes_are_multiplied_in_pairs_of_16_bits(m, k, n, constant):
+    random = np.random.default_rng(m)
+    a, b = random.integers(0, 256, (m, k), np.uint8), random.integers(-128, 128, (k, n), np.int8)
+
+    def build(g, x, w=b):
+        return g.op("MatMulInteger", x, w, np.uint8(255), np.int8(127))
+
+    shapes = None if constant else [("m", "k"), ("k", "n")]
+    y, variants = run(build, *(a, b)[: 2 - constant], shapes=shapes, device="cpu")
+    assert "int16" in variants
+    np.testing.assert_array_equal(y, (a.astype(int) - 255) @ (b.astype(int) - 127))
+
+
+@CPU
+def test_a_float_product_of_bytes_may_pass_what_an_int_holds():
+    a = np.full((2, 40_000), 255, np.uint8)
+    y, _ = run(lambda g, *xs: g.op("MatMul", *(g.op("Cast", x, to=1) for x in xs)), a, a.T, device="cpu")
+    np.testing.assert_allclose(y, 255 * 255 * 40_000, rtol=1e-5)
 
 
 @CPU
@@ -316,6 +351,11 @@ def test_narrower_vectors_give_the_same_results(width, monkeypatch):
         error(y, convolved(convolved(convolved(convolved(x, stem, 2), window, 2, groups=24), mix, padding=1), last))
         < 5e-6
     )
+
+    a, b = ((normal(*shape) * 40).astype(np.int8) for shape in ((37, 45), (45, 23)))
+    for op, dtype in (("MatMulInteger", np.int8), ("MatMul", np.float64)):
+        y, _ = run(lambda g, x, op=op, dtype=dtype: g.op(op, x, b.astype(dtype)), a.astype(dtype), device="cpu")
+        np.testing.assert_array_equal(y, a.astype(int) @ b)
 
 
 @CPU

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..language.functions import Function
 from ..language.tensor import Compute, Tensor
-from ..language.types import FLOAT, HALF
+from ..language.types import DOUBLE, FLOAT, HALF, INT32
 from ..language.views import full
 from ..quantized.choice import is_packed, pack_product, pack_tables
 from ..target import Settings
@@ -39,7 +39,8 @@ def choose_kernel(node: Tensor, settings: Settings) -> Tensor:
         return node
     if node.size == 0 or any(operand.size == 0 for operand in node.operands):
         return full(node.shape, 0, node.dtype)
-    core = CORES[settings.core] if node.dtype in (FLOAT, HALF) else PORTABLE
+    is_native = node.dtype in (FLOAT, HALF) or (settings.core == "vector" and node.dtype in (DOUBLE, INT32))
+    core = CORES[settings.core] if is_native else PORTABLE
     if isinstance(node, Convolution):
         if not is_packed(node.operands[1], settings) and (size := choose_size(node, settings)):
             result = convolve_by_winograd(node, size, settings)

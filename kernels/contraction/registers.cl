@@ -1,13 +1,13 @@
 {# The CPU's register tile: c[rows][VECTORS], which products and attention share. #}
-{% macro register_tile(width) %}
-typedef float{{ width }} vector_t;
+{% macro register_tile(width, scalar="float") %}
+typedef {{ scalar }}{{ width }} vector_t;
 #define WIDTH {{ width }}
 #define EACH_SUM(rows) UNROLL for (int i = 0; i < (rows); i++) UNROLL for (int j = 0; j < VECTORS; j++)
 
 {% for name, join in (("sum", "%s + %s"), ("max", "max(%s, %s)")) %}
-INLINE float {{ name }}_of_lanes(vector_t x{{ width }}) {
+INLINE {{ scalar }} {{ name }}_of_lanes(vector_t x{{ width }}) {
 {% for size in (8, 4, 2, 1) if size < width %}
-    const float{{ size if size > 1 }} x{{ size }} = {{ join % ("x%d.lo" % (2 * size), "x%d.hi" % (2 * size)) }};
+    const {{ scalar }}{{ size if size > 1 }} x{{ size }} = {{ join % ("x%d.lo" % (2 * size), "x%d.hi" % (2 * size)) }};
 {% endfor %}
     return x1;
 }

@@ -4,11 +4,13 @@ from ..builder import Kernel
 from ..language.expression import Expr, variable
 from ..language.sizes import static_factor, varies
 from ..language.tensor import Tensor
-from ..language.types import INT32
+from ..language.types import FLOAT, INT32, DType, register_type
 from .operands import run_length
 
 
-def define_rows(kernel: Kernel, a: Tensor, slice_depth: int, width: int) -> tuple[dict[str, int | str], int]:
+def define_rows(
+    kernel: Kernel, a: Tensor, slice_depth: int, width: int, dtype: DType = FLOAT
+) -> tuple[dict[str, int | str], int]:
     """Gives the constants that rows.cl needs, and its `run_width`."""
     run = run_length(a)
     if static_factor(run) % slice_depth == 0:
@@ -18,5 +20,7 @@ def define_rows(kernel: Kernel, a: Tensor, slice_depth: int, width: int) -> tupl
     at = tuple(row)
     for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
         k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
-        kernel.define(name, "int batch, int m, int run, int k", kernel.element(a, (*at, start + k)), lanes)
+        value = kernel.element(a, (*at, start + k))
+        value = value if register_type(value.dtype) == dtype else value.astype(dtype)
+        kernel.define(name, "int batch, int m, int run, int k", value, lanes)
     return {"RUN": run, "WHOLE_RUNS": not varies(run) and slice_depth % run == 0}, width

@@ -2,9 +2,27 @@
 // whatever view they come through, and then multiplies them by each of its panels of B, a register tile at a time.
 // While one panel is in use the next is prefetched, so that weights arrive from memory at no cost.
 {% from "contraction/registers.cl" import multiply, register_tile %}
-{{ register_tile(width) }}
+{{ register_tile(width, scalar) }}
+typedef {{ scalar }} scalar_t;
+{% if shorts %}
+// A lane holds two neighbours along K. Compilers know this pattern, and make one instruction of it (pmaddwd).
+#define STEPS(depth) (((depth) + 1) / 2)
+INLINE vector_t dot_pairs(vector_t a, vector_t b) {
+    const vector_t low = convert_int{{ width }}(as_short{{ width }}(a.lo)) * convert_int{{ width }}(as_short{{ width }}(b.lo));
+    const vector_t high = convert_int{{ width }}(as_short{{ width }}(a.hi)) * convert_int{{ width }}(as_short{{ width }}(b.hi));
+    return (vector_t)(low.even, high.even) + (vector_t)(low.odd, high.odd);
+}
+{% else %}
+#define STEPS(depth) (depth)
+{% endif %}
+{% macro step(rows, a, b) %}
+{{- "EACH_SUM(%s) c[i][j] += dot_pairs((vector_t)%s, %s);" % (rows, a, b) if shorts else multiply(rows, a, b) -}}
+{% endmacro %}
+{% macro finished(lanes, at, sums) %}
+{{- "store%d(%s, epilogue%d(%s, %s(%s)));" % (lanes, at, lanes, at, "convert_float%s" % (lanes if lanes > 1 else "") if to_float else "", sums) -}}
+{% endmacro %}
 #define PANEL (VECTORS * WIDTH)
-#define PITCH ((SLICE + WIDTH - 1) / WIDTH * WIDTH + WIDTH)  // the spare vector keeps rows in different cache sets
+#define PITCH ((STEPS(SLICE) + WIDTH - 1) / WIDTH * WIDTH + WIDTH)  // the spare vector keeps rows in different cache sets
 #define SLICES ((K + SLICE - 1) / SLICE)
 {% if paired %}
 {% include "contraction/pairing.cl" +%}
@@ -28,61 +46,68 @@ INLINE void finish(PARAMETERS, int batch, int m0, int rows, int n0, const vector
     ROLLED for (int j = 0, n = n0; j < VECTORS && n < N; j++, n += WIDTH) {
         const int columns = min(WIDTH, N - n);
         if (rows < WIDTH) ROLLED for (int i = 0; i < rows; i++) ROLLED for (int c = 0; c < columns; c++)
-            store1(batch, m0 + i, n + c, epilogue1(batch, m0 + i, n + c, ((const float *)&sums[i][j])[c]));
+            {{ finished(1, "batch, m0 + i, n + c", "((const scalar_t *)&sums[i][j])[c]") }}
         else ROLLED for (int next = 0; next < rows; next += WIDTH) {
             const int row = min(next, rows - WIDTH);
             vector_t square[WIDTH];
             UNROLL for (int i = 0; i < WIDTH; i++) square[i] = sums[row + i][j];
-            transpose_float{{ width }}(square);
+            transpose_{{ scalar }}{{ width }}(square);
             ROLLED for (int c = 0; c < columns; c++)
-                store{{ width }}(batch, m0 + row, n + c, epilogue{{ width }}(batch, m0 + row, n + c, square[c]));
+                {{ finished(width, "batch, m0 + row, n + c", "square[c]") }}
         }
     }
 }
 {% else %}
 // Runs the epilogue on one vector of sums. The last of a row is cut into ever narrower ones.
-INLINE void finish(PARAMETERS, int batch, int m, int n, const float *sums) {
+INLINE void finish(PARAMETERS, int batch, int m, int n, const scalar_t *sums) {
     if (N % PANEL == 0 || n + WIDTH <= N) {
-        store{{ width }}(batch, m, n, epilogue{{ width }}(batch, m, n, *(const vector_t *)sums));
+        {{ finished(width, "batch, m, n", "*(const vector_t *)sums") }}
         return;
     }
 {% for each in tails if each > 1 %}
     if (n + {{ each }} <= N) {
-        store{{ each }}(batch, m, n, epilogue{{ each }}(batch, m, n, vload{{ each }}(0, sums)));
+        {{ finished(each, "batch, m, n", "vload%d(0, sums)" % each) }}
         n += {{ each }}, sums += {{ each }};
     }
 {% endfor %}
 {% if 1 in tails %}
-    ROLLED for (; n < N; n++, sums++) store1(batch, m, n, epilogue1(batch, m, n, *sums));
+    ROLLED for (; n < N; n++, sums++) {{ finished(1, "batch, m, n", "*sums") }}
 {% endif %}
 }
 {% endif %}
 
 {% macro sum_tile(rows) %}
 vector_t c[{{ rows }}][VECTORS];
-                    const float *a = (const float *)rows_of_a[tile * ROWS];
-                    weight_t *b = weights, *end = weights + depth / 2 * 2 * PANEL;
+                    const scalar_t *a = (const scalar_t *)rows_of_a[tile * ROWS];
+                    weight_t *b = weights, *end = weights + STEPS(depth) / 2 * 2 * PANEL;
                     EACH_SUM({{ rows }}) c[i][j] = 0;
 {% if paired %}
                     if (pairs[tile]) { MULTIPLY_IN_PAIRS({{ rows }}); }
 {% endif %}
                     ROLLED for (; b != end; a += 2, b += 2 * PANEL) {
                         PREFETCH_AHEAD;
-                        {{ multiply(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
-                        {{ multiply(rows, "a[i * PITCH + 1]", "WEIGHT(b + PANEL, j)") }}
+                        {{ step(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
+                        {{ step(rows, "a[i * PITCH + 1]", "WEIGHT(b + PANEL, j)") }}
                     }
-                    if (K % 2 && depth % 2) {{ multiply(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
+                    if (STEPS(K) % 2 && STEPS(depth) % 2) {{ step(rows, "a[i * PITCH]", "WEIGHT(b, j)") }}
 {% if paired %}
                     EACH_SUM({{ rows }}) c[i][j] *= row_scales[tile * ROWS + i];
 {% endif %}
                     if (k0 > 0) EACH_SUM({{ rows }}) c[i][j] += sums[i][j];
                     EACH_SUM({{ rows }}) sums[i][j] = c[i][j];
 {%- endmacro %}
+{% macro stage(load, n) %}
+{% if shorts -%}
+(({{ load }}(batch, k0 + 2 * k, {{ n }}) & 0xFFFF) | (K % 2 && 2 * k + 1 == depth ? 0 : {{ load }}(batch, k0 + 2 * k + 1, {{ n }}) << 16))
+{%- else -%}
+{{ load }}(batch, k0 + k, {{ n }})
+{%- endif %}
+{% endmacro %}
 {% if packed %}
-#define weight_t global const {{ "ushort" if half_weights else "float" }}
+#define weight_t global const {{ "ushort" if half_weights else scalar }}
 #define PANEL_AT(panel, k) (own_weights + HEADER + ((long)(panel) * PANEL_ROWS + (k)) * PANEL)
 {% else %}
-#define weight_t const float
+#define weight_t const scalar_t
 {% endif %}
 {% if fetches == "rows" %}
 #define PREFETCH_AHEAD PREFETCH_FAR(ahead), {{ "PREFETCH_FAR(ahead + 64), " if paired }}ahead += pace
@@ -111,7 +136,7 @@ KERNEL {
 {% if packed %}
     weight_t *own_weights = WEIGHTS + batch * (HEADER + all_panels * PANEL_ROWS * PANEL);
 {% else %}
-    vector_t staged[SLICE][VECTORS];
+    vector_t staged[STEPS(SLICE)][VECTORS];
 {% endif %}
 {% if paired %}
     float row_scales[MAX_TILES * ROWS], row_terms[MAX_TILES * ROWS];
@@ -120,7 +145,7 @@ KERNEL {
 
     for (int k0 = 0; k0 < K; k0 += SLICE) {
         const int depth = K % SLICE == 0 ? SLICE : min(SLICE, K - k0);
-        ROLLED for (int row = 0; row < rows; row++) copy_row(ARGUMENTS, (float *)rows_of_a[row], batch, m0 + row, k0, depth);
+        ROLLED for (int row = 0; row < rows; row++) copy_row(ARGUMENTS, ({{ row_type }} *)rows_of_a[row], batch, m0 + row, k0, depth);
         // Rows past the edge are multiplied but never stored. Stale bytes there could be slow denormals.
         for (int row = rows; row < tiles * ROWS; row++)
             for (int k = 0; k < PITCH / WIDTH; k++) rows_of_a[row][k] = rows_of_a[row - 1][k];
@@ -134,10 +159,10 @@ KERNEL {
             weight_t *weights = PANEL_AT(panel, k0);
 {% else %}
             weight_t *weights = (weight_t *)staged;
-            for (int k = 0; k < depth; k++) for (int j = 0, n = panel * PANEL; j < VECTORS; j++, n += WIDTH) {
-                staged[k][j] = n + WIDTH <= N ? load_b(batch, k0 + k, n) : 0;
+            for (int k = 0; k < STEPS(depth); k++) for (int j = 0, n = panel * PANEL; j < VECTORS; j++, n += WIDTH) {
+                staged[k][j] = n + WIDTH <= N ? {{ stage("load_b", "n") }} : 0;
 {% if tails %}
-                if (n + WIDTH > N) ROLLED for (int i = 0; n + i < N; i++) ((float *)&staged[k][j])[i] = load_b_single(batch, k0 + k, n + i);
+                if (n + WIDTH > N) ROLLED for (int i = 0; n + i < N; i++) ((scalar_t *)&staged[k][j])[i] = {{ stage("load_b_single", "n + i") }};
 {% endif %}
             }
 {% endif %}
@@ -170,7 +195,7 @@ KERNEL {
                     sums[i][j] *= WEIGHT(PANEL_AT(panel, K + SLICES), j);
 {% endif %}
 {% if not turned %}
-                    finish(ARGUMENTS, batch, m + i, panel * PANEL + j * WIDTH, (const float *)&sums[i][j]);
+                    finish(ARGUMENTS, batch, m + i, panel * PANEL + j * WIDTH, (const scalar_t *)&sums[i][j]);
 {% endif %}
                 }
             }

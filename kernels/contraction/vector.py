@@ -12,11 +12,12 @@ from ..choices import Knob, choose
 from ..language.expression import ZERO, Expr, Index, terms_of, unaligned_variable, variable, vector_variable
 from ..language.sizes import ceil_div, derive, hint, rough, round_up, same, static_factor, varies
 from ..language.tensor import Copy, Packed, Tensor
-from ..language.types import FLOAT, HALF, DType
+from ..language.types import FLOAT, HALF, INT32, DType, c_type, register_type
 from ..language.views import pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..quantized.matrix import packed_in
+from ..quantized.shorts import is_of_shorts
 from ..statements import first_of_run
 from ..target import Settings
 from . import pairing
@@ -55,6 +56,7 @@ class Layout:
     width: int
     slice_depth: int
     paired: bool
+    shorts: bool  # each lane takes two small integers at a time
 
     @property
     def panel(self) -> int:
@@ -66,30 +68,33 @@ def plain_tiles(width: int) -> dict[Tile, float]:
 
 
 def choose_layout(product: Product, packed_as: DType | None, settings: Settings) -> Layout:
-    width, n = settings.target.native_width, product.n
+    native, n = settings.target.native_width, product.n
+    width = native * 4 // register_type(product.dtype).itemsize
+    shorts = packed_as is None and is_of_shorts(product)
     if varies(n):  # each tile is another program, so there are only two
         n = width if n <= width else 16 * width
     pays = settings.algorithm == "auto" and settings.target.spare_adders and min(hint(product.k), n) >= MIN_PAIRED
     can_pair = packed_as is not None and packed_as == FLOAT and product.k % width == 0 and product.k >= 3 * width
     paired = can_pair and (pays or settings.algorithm == "paired")
-    speeds = PAIRED_TILES | plain_tiles(width)
+    speeds = PAIRED_TILES | plain_tiles(native)
 
     def ranked(*tables: dict[Tile, float]) -> list[Tile]:
         return sorted(chain(*tables), key=lambda tile: round_up(n, tile.vectors * width) / speeds[tile])
 
-    own = PAIRED_TILES if paired else plain_tiles(width)
-    other = plain_tiles(width) if paired and settings.algorithm == "auto" else {}
+    own = PAIRED_TILES if paired else plain_tiles(native)
+    other = plain_tiles(native) if paired and settings.algorithm == "auto" else {}
     tile = choose(TILE, product.label, (*product.shape, product.k), ranked(own)[0], lambda: ranked(own, other))
     paired = tile in PAIRED_TILES
 
-    deepest = min(512, PANEL_BYTES // (tile.vectors * width * 4)) // width * width
+    deepest = min(512, PANEL_BYTES // (tile.vectors * native * 4)) // width * width * (1 + shorts)
     if varies(product.k):
-        return Layout(tile, width, deepest, paired)
-    if product.k <= 3 * deepest // 2:
-        return Layout(tile, width, product.k, paired)
-    step = 3 * width if paired else width
-    slices = ceil_div(product.k, deepest // step * step)
-    return Layout(tile, width, round_up(ceil_div(product.k, slices), step), paired)
+        depth = deepest
+    elif product.k <= 3 * deepest // 2:
+        depth = product.k
+    else:
+        step = 3 * width if paired else width
+        depth = round_up(ceil_div(product.k, ceil_div(product.k, deepest // step * step)), step)
+    return Layout(tile, width, depth, paired, shorts)
 
 
 def _pack(b: Array, layout: Layout, dtype: DType, length: int) -> Array:
@@ -123,6 +128,7 @@ def prepare(product: Product, settings: Settings) -> Tensor:
         rough(product.m) <= 4 * BLOCK_ROWS
         or 4 * rough(product.k) * product.n <= BLOCK_BYTES
         or packed_in(b) is not None
+        or layout.shorts
     ):
         return VectorProduct(product, a, b, layout)
     # Every block of rows would gather the panels again, so a kernel of its own does it once.
@@ -172,7 +178,9 @@ class VectorProduct(Tiled):
         tile, width, packed = layout.tile, layout.width, b.rank != 3
         weight_type = stored_type(b, job.settings)
         batch, m = variable("batch", self.batch), variable("m", self.m)
-        constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width)
+        scalar = INT32 if layout.shorts else register_type(self.dtype)
+        row_type = np.dtype(np.int16) if layout.shorts else scalar
+        constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width, row_type)
         if varies(self.n):
             tails = [1] * (static_factor(self.n) % width != 0)
         else:
@@ -180,17 +188,18 @@ class VectorProduct(Tiled):
         if not packed:
             for name, lanes in [("load_b", width)] + [("load_b_single", 1)] * bool(tails):
                 at = (batch, variable("k", self.k), vector_variable("n", self.n, lanes))
-                kernel.define(name, "int batch, int k, int n", kernel.element(b, at), lanes)
+                value = kernel.element(b, at)
+                kernel.define(name, "int batch, int k, int n", value.astype(INT32) if layout.shorts else value, lanes)
         elif weight_type == HALF:
             kernel.include("half", FLOAT, width)
 
-        turned = self._define_epilogue(kernel, batch, m, tails)
+        turned = self._define_epilogue(kernel, batch, m, tails, scalar)
 
         streams = packed and math.prod(b.shape[1:]) * weight_type.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
-        rows = TURNED_ROWS if turned else STREAMED_ROWS if streams else BLOCK_ROWS
+        rows = TURNED_ROWS if turned else STREAMED_ROWS if streams else BLOCK_ROWS * (1 + layout.shorts)
         max_tiles = choose(BLOCK, job.group.label, (*self.shape, self.k), rows, lambda: (48, 216, 108, 24)) // tile.rows
-        max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (4 * max_tiles * tile.rows * layout.panel)
+        max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (scalar.itemsize * max_tiles * tile.rows * layout.panel)
         # Where a size varies these are arguments, so nothing is traced or built again.
         given = self.m, *map(rough, self.shape), (max_tiles, max_panels), job.settings.target.compute_units, layout
         down, across = (derive(_divide, axis, *given) for axis in (0, 1))
@@ -213,19 +222,23 @@ class VectorProduct(Tiled):
             [1],
             constants,
             flops=self.flops,
-            variant=f"vector {tile.rows}x{layout.panel}{' paired' * layout.paired}",
+            variant=f"vector {tile.rows}x{layout.panel}{' paired' * layout.paired}{' int16' * layout.shorts}",
             width=width,
             run_width=run_width,
             tails=tuple(tails),
             packed=packed,
             half_weights=packed and weight_type == HALF,
             paired=layout.paired,
+            shorts=layout.shorts,
+            scalar=c_type(scalar),
+            row_type=c_type(row_type),
+            to_float=scalar != register_type(self.dtype),
             fetches=fetches,
             turned=turned,
         )
         return [launch]
 
-    def _define_epilogue(self, kernel: Kernel, batch: Expr, m: Expr, tails: list[int]) -> bool:
+    def _define_epilogue(self, kernel: Kernel, batch: Expr, m: Expr, tails: list[int], scalar: DType) -> bool:
         """True if its vectors run along M, because the result lies that way, as planes of channels do."""
         root, width, parameters = kernel.group.root, self.layout.width, "int batch, int m, int n"
 
@@ -240,7 +253,7 @@ class VectorProduct(Tiled):
         address = address_in(root, at)
         scatters = address.lanes and first_of_run(address) is None and any(m in set(each.walk()) for each in innermost)
         if scatters and not kernel.settings.images and (varies(self.m) or self.m >= width):
-            kernel.include("transpose", FLOAT, width)
+            kernel.include("transpose", scalar, width)
             kernel.define_epilogue(parameters, along_m, [width, 1])
             return True
         kernel.define_epilogue(parameters, along_n, [width, *tails])
