@@ -227,21 +227,29 @@ class Kernel:
             index = view.forward(index)
         return index
 
-    def define_epilogue(self, parameters: str, index: Callable[[int], Sequence[Expr]], widths: Iterable[int]) -> None:
+    def define_epilogue(
+        self,
+        parameters: str,
+        index: Callable[[int], Sequence[Expr]],
+        widths: Iterable[int],
+        from_sums: Callable[[Expr, Sequence[Expr]], Expr] | None = None,
+    ) -> None:
         """Gives the template, for each width W, the fused work that follows the anchor:
 
             epilogueW(parameters..., value)  returns the root's value, given the anchor's at `index(W)`
             storeW(parameters..., result)    stores that
 
         They are apart so that a template can start many reads before its first branch. `index(W)` is
-        written with `vector_variable`. RESULT(W) is the type that passes between them.
+        written with `vector_variable`. RESULT(W) is the type that passes between them. With `from_sums`, the
+        template's value is an int, from which that makes the anchor's.
         """
         (anchor,), root = self.group.anchors, self.group.root
         self._functions.append("#define RESULT(width) RESULT_##width")
         for width in dict.fromkeys(widths):
-            at, value = self.root_index(index(width)), symbol("value", anchor.dtype, width > 1)
+            at, value = self.root_index(index(width)), symbol("value", INT32 if from_sums else anchor.dtype, width > 1)
             self._functions.append(f"#define RESULT_{width} {c_type(root.dtype, width)}")
-            declared = f"{parameters}, {c_type(anchor.dtype, width)} value"
+            declared = f"{parameters}, {c_type(value.dtype, width)} value"
+            value = from_sums(value, index(width)) if from_sums else value
             self.define(f"epilogue{width}", declared, self.element(root, at, {anchor: value}), width)
             declared = f"{parameters}, {c_type(root.dtype, width)} result"
             self.define_store(f"store{width}", declared, at, symbol("result", root.dtype, width > 1), width)

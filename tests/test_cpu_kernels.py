@@ -81,6 +81,30 @@ def test_bytes_are_multiplied_in_pairs_of_16_bits(m, k, n, constant):
 
 
 @CPU
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 3e-7), ("fp16", 1e-3)])
+@pytest.mark.parametrize(("scales", "groups"), [((), 1), ((38,), 1), ((38,), 2)])
+def test_dequantised_bytes_are_multiplied_as_integers(scales, groups, precision, tolerance):
+    random = np.random.default_rng(groups)
+    x, w = (
+        random.integers(0, 256, (2, 22, 9, 7), np.uint8),
+        random.integers(-128, 128, (38, 22 // groups, 3, 3), np.int8),
+    )
+    scale, zero = random.uniform(1e-3, 1e-2, scales).astype(np.float32), random.integers(-9, 9, scales, np.int8)
+
+    def build(g, x):
+        operands = (
+            g.op("DequantizeLinear", x, np.float32(0.037), np.uint8(131)),
+            g.op("DequantizeLinear", w, scale, zero, axis=0),
+        )
+        return g.op("Conv", *operands, pads=[1] * 4, group=groups)
+
+    y, variants = run(build, x, device="cpu", precision=precision)
+    weights = ((w.T.astype(float) - zero) * scale).T
+    assert "int16" in variants
+    assert error(y, convolved((x - 131.0) * np.float32(0.037), weights, padding=1, groups=groups)) < tolerance
+
+
+@CPU
 def test_a_float_product_of_bytes_may_pass_what_an_int_holds():
     a = np.full((2, 40_000), 255, np.uint8)
     y, _ = run(lambda g, *xs: g.op("MatMul", *(g.op("Cast", x, to=1) for x in xs)), a, a.T, device="cpu")

@@ -1,15 +1,17 @@
 """The CPU's loader of A, which copies rows to private memory whatever view they come through. See rows.cl."""
 
+from collections.abc import Callable
+
 from ..builder import Kernel
 from ..language.expression import Expr, variable
 from ..language.sizes import static_factor, varies
 from ..language.tensor import Tensor
-from ..language.types import FLOAT, INT32, DType, register_type
+from ..language.types import INT32
 from .operands import run_length
 
 
 def define_rows(
-    kernel: Kernel, a: Tensor, slice_depth: int, width: int, dtype: DType = FLOAT
+    kernel: Kernel, a: Tensor, slice_depth: int, width: int, convert: Callable[[Expr], Expr] = lambda value: value
 ) -> tuple[dict[str, int | str], int]:
     """Gives the constants that rows.cl needs, and its `run_width`."""
     run = run_length(a)
@@ -20,7 +22,5 @@ def define_rows(
     at = tuple(row)
     for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
         k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
-        value = kernel.element(a, (*at, start + k))
-        value = value if register_type(value.dtype) == dtype else value.astype(dtype)
-        kernel.define(name, "int batch, int m, int run, int k", value, lanes)
+        kernel.define(name, "int batch, int m, int run, int k", convert(kernel.element(a, (*at, start + k))), lanes)
     return {"RUN": run, "WHOLE_RUNS": not varies(run) and slice_depth % run == 0}, width

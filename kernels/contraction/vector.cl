@@ -18,9 +18,6 @@ INLINE vector_t dot_pairs(vector_t a, vector_t b) {
 {% macro step(rows, a, b) %}
 {{- "EACH_SUM(%s) c[i][j] += dot_pairs((vector_t)%s, %s);" % (rows, a, b) if shorts else multiply(rows, a, b) -}}
 {% endmacro %}
-{% macro finished(lanes, at, sums) %}
-{{- "store%d(%s, epilogue%d(%s, %s(%s)));" % (lanes, at, lanes, at, "convert_float%s" % (lanes if lanes > 1 else "") if to_float else "", sums) -}}
-{% endmacro %}
 #define PANEL (VECTORS * WIDTH)
 #define PITCH ((STEPS(SLICE) + WIDTH - 1) / WIDTH * WIDTH + WIDTH)  // the spare vector keeps rows in different cache sets
 #define SLICES ((K + SLICE - 1) / SLICE)
@@ -46,14 +43,14 @@ INLINE void finish(PARAMETERS, int batch, int m0, int rows, int n0, const vector
     ROLLED for (int j = 0, n = n0; j < VECTORS && n < N; j++, n += WIDTH) {
         const int columns = min(WIDTH, N - n);
         if (rows < WIDTH) ROLLED for (int i = 0; i < rows; i++) ROLLED for (int c = 0; c < columns; c++)
-            {{ finished(1, "batch, m0 + i, n + c", "((const scalar_t *)&sums[i][j])[c]") }}
+            store1(batch, m0 + i, n + c, epilogue1(batch, m0 + i, n + c, ((const scalar_t *)&sums[i][j])[c]));
         else ROLLED for (int next = 0; next < rows; next += WIDTH) {
             const int row = min(next, rows - WIDTH);
             vector_t square[WIDTH];
             UNROLL for (int i = 0; i < WIDTH; i++) square[i] = sums[row + i][j];
             transpose_{{ scalar }}{{ width }}(square);
             ROLLED for (int c = 0; c < columns; c++)
-                {{ finished(width, "batch, m0 + row, n + c", "square[c]") }}
+                store{{ width }}(batch, m0 + row, n + c, epilogue{{ width }}(batch, m0 + row, n + c, square[c]));
         }
     }
 }
@@ -61,17 +58,17 @@ INLINE void finish(PARAMETERS, int batch, int m0, int rows, int n0, const vector
 // Runs the epilogue on one vector of sums. The last of a row is cut into ever narrower ones.
 INLINE void finish(PARAMETERS, int batch, int m, int n, const scalar_t *sums) {
     if (N % PANEL == 0 || n + WIDTH <= N) {
-        {{ finished(width, "batch, m, n", "*(const vector_t *)sums") }}
+        store{{ width }}(batch, m, n, epilogue{{ width }}(batch, m, n, *(const vector_t *)sums));
         return;
     }
 {% for each in tails if each > 1 %}
     if (n + {{ each }} <= N) {
-        {{ finished(each, "batch, m, n", "vload%d(0, sums)" % each) }}
+        store{{ each }}(batch, m, n, epilogue{{ each }}(batch, m, n, vload{{ each }}(0, sums)));
         n += {{ each }}, sums += {{ each }};
     }
 {% endfor %}
 {% if 1 in tails %}
-    ROLLED for (; n < N; n++, sums++) {{ finished(1, "batch, m, n", "*sums") }}
+    ROLLED for (; n < N; n++, sums++) store1(batch, m, n, epilogue1(batch, m, n, *sums));
 {% endif %}
 }
 {% endif %}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..language.views import pad, permute, reshape
 from ..launch import Array, Launch
 from ..precision import stored_type
 from ..quantized.matrix import packed_in
-from ..quantized.shorts import is_of_shorts
+from ..quantized.shorts import Shorts, as_shorts
 from ..statements import first_of_run
 from ..target import Settings
 from . import pairing
@@ -56,7 +56,7 @@ class Layout:
     width: int
     slice_depth: int
     paired: bool
-    shorts: bool  # each lane takes two small integers at a time
+    shorts: Shorts | None  # each lane takes two small integers at a time
 
     @property
     def panel(self) -> int:
@@ -70,7 +70,7 @@ def plain_tiles(width: int) -> dict[Tile, float]:
 def choose_layout(product: Product, packed_as: DType | None, settings: Settings) -> Layout:
     native, n = settings.target.native_width, product.n
     width = native * 4 // register_type(product.dtype).itemsize
-    shorts = packed_as is None and is_of_shorts(product)
+    shorts = as_shorts(product)
     if varies(n):  # each tile is another program, so there are only two
         n = width if n <= width else 16 * width
     pays = settings.algorithm == "auto" and settings.target.spare_adders and min(hint(product.k), n) >= MIN_PAIRED
@@ -86,7 +86,7 @@ def choose_layout(product: Product, packed_as: DType | None, settings: Settings)
     tile = choose(TILE, product.label, (*product.shape, product.k), ranked(own)[0], lambda: ranked(own, other))
     paired = tile in PAIRED_TILES
 
-    deepest = min(512, PANEL_BYTES // (tile.vectors * native * 4)) // width * width * (1 + shorts)
+    deepest = min(512, PANEL_BYTES // (tile.vectors * native * 4)) // width * width * (2 if shorts else 1)
     if varies(product.k):
         depth = deepest
     elif product.k <= 3 * deepest // 2:
@@ -178,9 +178,10 @@ class VectorProduct(Tiled):
         tile, width, packed = layout.tile, layout.width, b.rank != 3
         weight_type = stored_type(b, job.settings)
         batch, m = variable("batch", self.batch), variable("m", self.m)
-        scalar = INT32 if layout.shorts else register_type(self.dtype)
-        row_type = np.dtype(np.int16) if layout.shorts else scalar
-        constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width, row_type)
+        shorts = layout.shorts
+        scalar = INT32 if shorts else register_type(self.dtype)
+        convert = shorts.of_a if shorts else lambda value: value
+        constants, run_width = define_rows(kernel, self.operands[0], layout.slice_depth, width, convert)
         if varies(self.n):
             tails = [1] * (static_factor(self.n) % width != 0)
         else:
@@ -188,8 +189,8 @@ class VectorProduct(Tiled):
         if not packed:
             for name, lanes in [("load_b", width)] + [("load_b_single", 1)] * bool(tails):
                 at = (batch, variable("k", self.k), vector_variable("n", self.n, lanes))
-                value = kernel.element(b, at)
-                kernel.define(name, "int batch, int k, int n", value.astype(INT32) if layout.shorts else value, lanes)
+                value = shorts.of_b(kernel, b, at) if shorts else kernel.element(b, at)
+                kernel.define(name, "int batch, int k, int n", value, lanes)
         elif weight_type == HALF:
             kernel.include("half", FLOAT, width)
 
@@ -197,7 +198,7 @@ class VectorProduct(Tiled):
 
         streams = packed and math.prod(b.shape[1:]) * weight_type.itemsize <= BLOCK_BYTES
         one_slice = same(self.k, layout.slice_depth)
-        rows = TURNED_ROWS if turned else STREAMED_ROWS if streams else BLOCK_ROWS * (1 + layout.shorts)
+        rows = TURNED_ROWS if turned else STREAMED_ROWS if streams else BLOCK_ROWS * (2 if shorts else 1)
         max_tiles = choose(BLOCK, job.group.label, (*self.shape, self.k), rows, lambda: (48, 216, 108, 24)) // tile.rows
         max_panels = 1 << 30 if one_slice else BLOCK_BYTES // (scalar.itemsize * max_tiles * tile.rows * layout.panel)
         # Where a size varies these are arguments, so nothing is traced or built again.
@@ -222,17 +223,16 @@ class VectorProduct(Tiled):
             [1],
             constants,
             flops=self.flops,
-            variant=f"vector {tile.rows}x{layout.panel}{' paired' * layout.paired}{' int16' * layout.shorts}",
+            variant=f"vector {tile.rows}x{layout.panel}{' paired' * layout.paired}{' int16' * bool(shorts)}",
             width=width,
             run_width=run_width,
             tails=tuple(tails),
             packed=packed,
             half_weights=packed and weight_type == HALF,
             paired=layout.paired,
-            shorts=layout.shorts,
+            shorts=bool(shorts),
             scalar=c_type(scalar),
-            row_type=c_type(row_type),
-            to_float=scalar != register_type(self.dtype),
+            row_type="short" if shorts else c_type(scalar),
             fetches=fetches,
             turned=turned,
         )
@@ -241,6 +241,7 @@ class VectorProduct(Tiled):
     def _define_epilogue(self, kernel: Kernel, batch: Expr, m: Expr, tails: list[int], scalar: DType) -> bool:
         """True if its vectors run along M, because the result lies that way, as planes of channels do."""
         root, width, parameters = kernel.group.root, self.layout.width, "int batch, int m, int n"
+        from_sums = partial(self.layout.shorts.result, kernel, self.operands[1]) if self.layout.shorts else None
 
         def along_n(lanes: int) -> Index:
             return batch, m, vector_variable("n", self.n, lanes)
@@ -254,8 +255,8 @@ class VectorProduct(Tiled):
         scatters = address.lanes and first_of_run(address) is None and any(m in set(each.walk()) for each in innermost)
         if scatters and not kernel.settings.images and (varies(self.m) or self.m >= width):
             kernel.include("transpose", scalar, width)
-            kernel.define_epilogue(parameters, along_m, [width, 1])
+            kernel.define_epilogue(parameters, along_m, [width, 1], from_sums)
             return True
-        kernel.define_epilogue(parameters, along_n, [width, *tails])
+        kernel.define_epilogue(parameters, along_n, [width, *tails], from_sums)
         kernel.define_epilogue_prefetch(parameters, along_n(width), m)
         return False

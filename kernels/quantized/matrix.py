@@ -19,7 +19,7 @@ from ..language.tensor import Packed, Tensor, in_order
 from ..language.types import FLOAT, HALF, INT32, DType, is_float
 from ..language.views import View
 from ..launch import Array
-from .arrived import gather_integers, sources_of
+from .arrived import gather_integers
 from .fitting import quantize
 
 EVERY_NIBBLE = 0x11111111
@@ -133,7 +133,6 @@ class PackedMatrix(Tensor):
         super().__init__(source.shape, source.dtype, tables)
         self.packing, self.fits_half, self.fused = packing, fits_half, fused
         self.from_packed = True
-        self.is_integer = not packing.fitted and all(each.is_integer for each in sources_of(source))
 
     def parameters(self) -> Hashable:
         return self.packing, self.fused
