@@ -22,12 +22,12 @@ from .settings import Setup
 GROUPS: dict[str, Iterable[str]] = {
     "reference": catalog.REFERENCE,
     "untuned": catalog.UNTUNED,
-    "spare": catalog.SPARE,
+    "retired": catalog.RETIRED,
     "real": catalog.REAL,
     "published": catalog.PUBLISHED,
     "architectures": catalog.ARCHITECTURES,
 }
-SPEED_GROUPS = ("reference", "untuned", "spare")
+SPEED_GROUPS = ("reference", "untuned", "retired")
 
 Device = Annotated[Literal["cpu", "gpu"], typer.Argument()]
 Models = Annotated[str, typer.Option("--model", "-m", help=f"Names with commas between, or {', '.join(SPEED_GROUPS)}.")]

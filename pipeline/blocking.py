@@ -72,7 +72,7 @@ class BlockingEngine(BaseEngine):
         self._scheduler.join()
 
     def _call(self, batch: Batch) -> Call:
-        return Call(self._inputs.checked(self._inputs.named(batch)))
+        return Call(self._inputs.if_like_last(batch) or self._inputs.checked(self._inputs.named(batch)))
 
 
 class Results:

@@ -106,6 +106,8 @@ class Engine(BaseEngine):
         return await _in_thread(lambda: self._describe(batch), self._limiter)
 
     async def _arrays(self, batch: Batch) -> dict[str, Array]:
+        if arrays := self._inputs.if_like_last(batch):
+            return arrays
         values = self._inputs.named(batch)
         if self._inputs.is_light(values):
             return self._inputs.checked(values)
@@ -113,7 +115,7 @@ class Engine(BaseEngine):
 
     async def _completion(self, call: Call) -> None:
         done = anyio.Event()
-        call.on_done = (self._wakeups if self._wakeups.serves_this_loop() else Wakeups()).setter(done)
+        call.on_done = (self._wakeups if self._wakeups.serves_this_loop() else Wakeups()).caller(done.set)
         # A lane sets `done` and then reads `on_done`, so one of us sees the other.
         await (checkpoint() if call.done else done.wait())
 

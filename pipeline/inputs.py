@@ -29,6 +29,22 @@ class Inputs:
     def __init__(self, infos: Sequence[TensorInfo]) -> None:
         self._infos = {info.name: info for info in infos}
         self._required = [info.name for info in infos if not info.optional]
+        self._last: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []  # of the last batch that was accepted
+        self._has_sequences = any(info.sequence for info in infos)
+
+    def if_like_last(self, batch: Batch) -> dict[str, Array] | None:
+        """A shortcut past the other methods, for a batch whose arrays are like those that last passed them."""
+        last, arrays = self._last, {}
+        if type(batch) is np.ndarray and len(self._infos) == 1:
+            batch = dict.fromkeys(self._infos, batch)
+        if type(batch) is not dict or len(batch) != len(last):
+            return None
+        for name, dtype, shape in last:
+            array = batch.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
+                return None
+            arrays[name] = array
+        return arrays
 
     def named(self, batch: Batch) -> dict[str, Any]:
         """The batch's values, in the model's order."""
@@ -72,6 +88,8 @@ class Inputs:
             if info.shape is not None and array.shape != info.shape:
                 _check_axes(name, array.shape, info.shape, sizes)
             arrays[name] = array if array.dtype == info.dtype else _converted(name, array, info.dtype)
+        if not self._has_sequences:
+            self._last = [(name, array.dtype, array.shape) for name, array in arrays.items()]
         return arrays
 
 

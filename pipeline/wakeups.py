@@ -6,26 +6,25 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-import anyio
 from anyio.lowlevel import current_token
 
 
 class Wakeups:
-    """Serves the running event loop. Events that are set close together share one signal to it."""
+    """Serves the running event loop. Wakeups that come close together share one signal to it."""
 
     def __init__(self) -> None:
         # anyio's own way in from a thread waits for the loop to answer, which a lane has no time for.
         self._loop = loop = cast(Any, current_token().native_token)
         self._call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        self._events: deque[anyio.Event] = deque()
+        self._due: deque[Callable[[], None]] = deque()
         self._signalled = False
 
-    def setter(self, event: anyio.Event) -> Callable[[], None]:
-        """A function that sets the event from any thread."""
-        return partial(self._post, event)
+    def caller(self, wake: Callable[[], None]) -> Callable[[], None]:
+        """A function for any thread, which has the loop call `wake`."""
+        return partial(self._post, wake)
 
-    def _post(self, event: anyio.Event) -> None:
-        self._events.append(event)
+    def _post(self, wake: Callable[[], None]) -> None:
+        self._due.append(wake)
         if not self._signalled:
             self._signalled = True
             with suppress(RuntimeError):  # the loop has ended, and nobody waits
@@ -33,8 +32,8 @@ class Wakeups:
 
     def _deliver(self) -> None:
         self._signalled = False
-        while self._events:
-            self._events.popleft().set()
+        while self._due:
+            self._due.popleft()()
 
     def serves_this_loop(self) -> bool:
         return current_token().native_token is self._loop

@@ -83,6 +83,23 @@ def test_a_gpus_large_batches_are_started_by_threads_and_collected_by_the_stream
     assert not lane_threads()
 
 
+async def test_several_tasks_may_share_a_stream(monkeypatch):
+    use_staging_memory(monkeypatch)
+    found = []
+
+    async def take(results):
+        async for outputs in results:
+            found.append(outputs["y"][0, 0])
+
+    batches = [np.full((1 + 300 * (value % 5 == 0), 1024), value, np.float32) for value in range(200)]
+    async with Engine.open(doubler(), in_flight=9) as engine, engine.stream(batches) as results:
+        with anyio.fail_after(60):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(3):
+                    tasks.start_soon(take, results)
+    assert found == list(range(0, 400, 2))
+
+
 async def test_a_source_may_wait_for_the_last_result():
     send, receive = anyio.create_memory_object_stream(1)
     with send, receive:

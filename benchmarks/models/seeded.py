@@ -36,15 +36,19 @@ def vision(name: str, **options: int) -> torch.nn.Module:
     return getattr(torchvision.models, name)(**options)
 
 
+def vit(width: int, heads: int) -> torch.nn.Module:
+    sizes = {"num_layers": 12, "num_heads": heads, "hidden_dim": width, "mlp_dim": 4 * width}
+    return vision("VisionTransformer", image_size=224, patch_size=16, **sizes)
+
+
 BUILDERS: dict[str, Callable[[], torch.nn.Module]] = {
     "minilm": partial(Encoder, 384, 6, 12),
     "bert_medium": partial(Encoder, 512, 8, 8),
     "bert_mini": partial(Encoder, 256, 4, 4),
-    "vit_s_16": partial(
-        vision, "VisionTransformer", image_size=224, patch_size=16, num_layers=12, num_heads=6, hidden_dim=384,
-        mlp_dim=1536,
-    ),
-}  # fmt: skip
+    "bert_small": partial(Encoder, 512, 4, 8),
+    "vit_s_16": partial(vit, 384, 6),
+    "vit_ti_16": partial(vit, 192, 3),
+}
 
 
 def build(name: str) -> torch.nn.Module:

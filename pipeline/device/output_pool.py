@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ class OutputPool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._free: deque[HostBlock] = deque()  # the collector appends on any thread, so no lock may guard it
+        self._loans: dict[int, tuple[weakref.ref[Array], HostBlock]] = {}
+        self._on_return = partial(_give_back, weakref.ref(self))
         self._blocks = self._nbytes = 0  # free and on loan
         self._growing = threading.Lock()
         self._queue: Any = None
@@ -40,19 +43,23 @@ class OutputPool:
     def would_allocate(self, nbytes: int) -> bool:
         """Whether `borrow` would have to pin memory, which takes milliseconds."""
         free = self._free.copy()
-        return not any(block.suits(nbytes) for block in free) and self._has_room(nbytes, free)
+        for block in reversed(free):
+            if block.suits(nbytes):
+                return False
+        return self._has_room(nbytes, free)
 
     def borrow(self, nbytes: int, *, may_allocate: bool) -> Array | None:
         """Memory that is the caller's for as long as any view of it lives. None if too much is out on loan."""
-        free = self._free.copy()
-        block = next((block for block in reversed(free) if block.suits(nbytes) and self._claim(block)), None)
-        if block is None and may_allocate:
-            block = self._allocate(nbytes)
-        if block is None:
-            return None
+        for block in reversed(self._free.copy()):
+            if block.suits(nbytes) and self._claim(block):
+                return self._lend(block)
+        return self._lend(new) if may_allocate and (new := self._allocate(nbytes)) else None
+
+    def _lend(self, block: HostBlock) -> Array:
         # Views keep this array as their base, because its own base is not an array.
         owner = np.frombuffer(block.memory.data, np.uint8)
-        weakref.finalize(owner, _give_back, weakref.ref(self._free), block).atexit = False
+        watch = weakref.ref(owner, self._on_return)
+        self._loans[id(watch)] = watch, block
         return owner
 
     def _has_room(self, nbytes: int, free: Collection[HostBlock] = ()) -> bool:
@@ -87,6 +94,6 @@ class OutputPool:
         return True
 
 
-def _give_back(pool: weakref.ref[deque[HostBlock]], block: HostBlock) -> None:
-    if (free := pool()) is not None:
-        free.append(block)
+def _give_back(lender: weakref.ref[OutputPool], watch: weakref.ref[Array]) -> None:
+    if (pool := lender()) is not None:
+        pool._free.append(pool._loans.pop(id(watch))[1])
