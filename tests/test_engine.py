@@ -128,6 +128,17 @@ async def test_a_batch_that_overflows_half_precision_runs_again_from_what_was_st
         assert engine.statistics().overflows == 2
 
 
+async def test_a_batch_that_resembles_the_last_is_still_checked_and_converted():
+    good = tokens(0)
+    ids, mask = good["ids"], good["mask"]
+    async with Engine.open(encoder()) as engine:
+        for bad in ({"ids": ids, "masks": mask}, {"ids": ids, "mask": mask[:, 1:]}, {"ids": ids + 0.5, "mask": mask}):
+            assert_right(await engine.run(good), good)
+            with pytest.raises(headrace.InputError):
+                await engine.run(bad)
+        assert_right(await engine.run({"mask": mask, "ids": ids.astype(">i2")}), good)
+
+
 async def test_a_bad_call_harms_no_other():
     batches = [tokens(seed) for seed in range(12)]
     batches[3]["ids"][1, 2] = VOCABULARY
