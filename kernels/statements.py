@@ -138,9 +138,11 @@ class Statements:
         if x.kind == "pixel":
             lanes = [self._read_pixel(x, lane) for lane in range(self.width)]
             return self._declare(x.dtype, self.width, f"({kind})({', '.join(lanes)})")
+        if self._is_branch(x) and self._is_branch(x.args[2]):
+            return self._declare(x.dtype, self.width, self._branches(x))
         operands = [self.value(arg) for arg in x.args]
         size = np.dtype(INT32 if x.dtype == BOOL else x.dtype).itemsize
-        if x.data is where and not x.args[0].lanes and self.scope.settings.target.kind == "cpu":
+        if self._is_branch(x):
             operands[0] = self.scalar(x.args[0])  # a branch, which joins that of a guarded read
         elif x.data is where and size != 4:  # a mask must be as wide as what it selects
             operands[0] = f"convert_{c_type(np.dtype(f'i{size}'), self.width)}({operands[0]})"
@@ -186,6 +188,24 @@ class Statements:
             return f"({kind})({'NAN' if math.isnan(value) else 'INFINITY' if value > 0 else '-INFINITY'})"
         text = repr(value) if x.dtype == DOUBLE else f"{np.float32(value)!s}f"
         return f"({text})" if text.startswith("-") else text
+
+    def _is_branch(self, x: Expr) -> bool:
+        return (
+            x.data is where and not x.args[0].lanes and self.scope.settings.target.kind == "cpu" and self._is_whole(x)
+        )
+
+    def _branches(self, x: Expr) -> str:
+        """A chain of choices, as in a concatenation, which ends at the first that holds and reads only there."""
+
+        def arm(x: Expr) -> str:
+            first = first_of_run(x.args[0]) if x.kind == "read" and self._is_whole(x) else None
+            return self.value(x) if first is None else f"({self._read(x, first, 0, self.width)})"
+
+        text = ""
+        while self._is_branch(x):
+            text += f"{self.scalar(x.args[0])} ? {arm(x.args[1])} : "
+            x = x.args[2]
+        return text + arm(x)
 
     def _sum(self, x: Expr, text_of: Callable[[Expr], str]) -> str:
         parts = []
