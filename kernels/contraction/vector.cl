@@ -7,6 +7,7 @@ typedef {{ scalar }} scalar_t;
 {% if shorts %}
 // A lane holds two neighbours along K. Compilers know this pattern, and make one instruction of it (pmaddwd).
 #define STEPS(depth) (((depth) + 1) / 2)
+#define PAIR(word) (vector_t)as_int(vload2(0, (const short *)&(word)))  // read with the type that it was written with
 INLINE vector_t dot_pairs(vector_t a, vector_t b) {
     const vector_t low = convert_int{{ width }}(as_short{{ width }}(a.lo)) * convert_int{{ width }}(as_short{{ width }}(b.lo));
     const vector_t high = convert_int{{ width }}(as_short{{ width }}(a.hi)) * convert_int{{ width }}(as_short{{ width }}(b.hi));
@@ -16,7 +17,7 @@ INLINE vector_t dot_pairs(vector_t a, vector_t b) {
 #define STEPS(depth) (depth)
 {% endif %}
 {% macro step(rows, a, b) %}
-{{- "EACH_SUM(%s) c[i][j] += dot_pairs((vector_t)%s, %s);" % (rows, a, b) if shorts else multiply(rows, a, b) -}}
+{{- "EACH_SUM(%s) c[i][j] += dot_pairs(PAIR(%s), %s);" % (rows, a, b) if shorts else multiply(rows, a, b) -}}
 {% endmacro %}
 #define PANEL (VECTORS * WIDTH)
 #define PITCH ((STEPS(SLICE) + WIDTH - 1) / WIDTH * WIDTH + WIDTH)  // the spare vector keeps rows in different cache sets
