@@ -49,11 +49,10 @@ class Lane:
     def start_here(self, call: Call, alone: bool, awaits_read: bool) -> float:
         """Starts a guest if that cannot block. Returns how long its caller should stay, in seconds."""
         with self.lock:
-            if self.guest is not call or self.device.lost:
+            if self.guest is not call:
                 return 0
             try:
-                executable = self.runner.find(call.arrays)
-                if executable is None or not self.slot.is_ready(executable):
+                if (executable := self._ready_for(call)) is None:
                     return 0
                 plan, connection = executable.plan, self.device.connection
                 stay = alone and executable.seconds < self._soon and plan.layout.port_bytes < SMALL_BYTES
@@ -78,14 +77,18 @@ class Lane:
             if self.guest is not call:
                 return
             try:
-                executable = None if self.device.lost or call.cancelled else self.runner.find(call.arrays)
-                if executable and self.slot.is_ready(executable):
+                if executable := self._ready_for(call):
                     self._started = executable
                     self.slot.start(executable, call.arrays, call.mark_read, may_block=True)
             except BaseException as error:
                 self._failure = error
             if not self.may_be_left(call):
                 self.inbox.put(call)
+
+    def _ready_for(self, call: Call) -> Executable | None:
+        """What runs the call, if it should run and can start with nothing built or allocated."""
+        executable = None if self.device.lost or call.cancelled else self.runner.find(call.arrays)
+        return executable if executable and self.slot.is_ready(executable) else None
 
     def is_untouched(self) -> bool:
         return self._started is None and self._failure is None

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from ..builder import Kernel
-from ..language.expression import Expr, variable
+from ..language.expression import Expr, unaligned_variable, variable
 from ..language.sizes import static_factor, varies
 from ..language.tensor import Tensor
-from ..language.types import INT32
 from .operands import run_length
 
 
@@ -21,6 +20,6 @@ def define_rows(
     row, start = map(variable, ("batch", "m"), a.shape), variable("run", a.shape[2] // run) * run
     at = tuple(row)
     for name, lanes in [("load_a", width)] * (width > 1) + [("load_a_single", 1)]:
-        k = variable("k", run - lanes + 1) + (Expr("lane", INT32, (), lanes) if lanes > 1 else 0)
+        k = unaligned_variable("k", run, lanes)
         kernel.define(name, "int batch, int m, int run, int k", convert(kernel.element(a, (*at, start + k))), lanes)
     return {"RUN": run, "WHOLE_RUNS": not varies(run) and slice_depth % run == 0}, width

@@ -41,9 +41,8 @@ class Shorts:
         if b.dtype == INT32:
             return sums
         scale = constant(self.step, FLOAT)
-        if (
-            matrix := packed_in(b)
-        ) is not None:  # a column's scale is what a code of one stands for, without its zero point
+        if (matrix := packed_in(b)) is not None:
+            # A column's scale is what a code of one stands for, without its zero point.
             words, _, zeros = matrix.operands
             scale *= kernel.element(b, (index[0], ZERO, index[2]), {words: constant(1), zeros: constant(0, FLOAT)})
         return sums.astype(FLOAT) * scale
