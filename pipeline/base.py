@@ -48,8 +48,9 @@ class BaseEngine:
         sizes = [size for size in merged_sizes(runner.max_batch) if 0 < rows < size]
         for size in [None, *reversed(sizes)]:
             batch = with_rows(arrays, runner.row_inputs, size) if size else arrays
-            for slot in range(self._scheduler.slots):
-                yield slot, WarmUp(batch, merged=size is not None)
+            # The list keeps their outputs alive, so that each slot's gets a block of its own in the pool.
+            calls = [WarmUp(batch, merged=size is not None) for _ in range(self._scheduler.slots)]
+            yield from enumerate(calls)
 
     def _describe(self, batch: Batch) -> PlanInfo:
         runner = self._scheduler.runners()[0]

@@ -217,6 +217,16 @@ async def test_warm_up_leaves_nothing_to_build_or_allocate(tmp_path):
     assert (after.programs_compiled, after.device_bytes) == (before.programs_compiled, before.device_bytes)
 
 
+def test_warm_up_pins_memory_for_a_large_output_of_each_slot(monkeypatch):
+    use_staging_memory(monkeypatch)
+    x = np.ones((256, 1024), np.float32)
+    with BlockingEngine.open(doubler(), in_flight=3) as engine:
+        engine.warm_up(x)
+        monkeypatch.delattr(output_pool.OutputPool, "_allocate")
+        outputs = [engine.run(x)["y"] for _ in range(3)]
+    assert all((y == 2).all() and not y.flags.owndata for y in outputs)
+
+
 def test_only_the_outputs_asked_for_are_computed():
     with BlockingEngine.open(encoder()) as whole, BlockingEngine.open(encoder(), outputs="embedded") as part:
         assert [info.name for info in part.outputs] == list(part.run(tokens(0))) == ["embedded"]
