@@ -67,14 +67,15 @@ def tokens(seed, rows=2, length=70):
     return np.random.default_rng(seed).integers(0, len(TABLE), (rows, length))
 
 
-def assert_right(outputs, ids):
-    assert np.linalg.norm(outputs["y"] - expected(ids)) <= 3e-3 * np.linalg.norm(expected(ids))
+def assert_right(outputs, ids, tolerance=3e-3):
+    assert np.linalg.norm(outputs["y"] - expected(ids)) <= tolerance * np.linalg.norm(expected(ids))
 
 
-def test_a_small_model_takes_one_launch_and_stays_inside_its_tensors():
-    with guarded(), headrace.BlockingEngine.open(encoder(), **OPTIONS) as engine:
+@pytest.mark.parametrize(("options", "tolerance"), [(OPTIONS, 3e-3), ({"core": "wgmma"}, 1e-5)])
+def test_a_small_model_takes_one_launch_and_stays_inside_its_tensors(options, tolerance):
+    with guarded(), headrace.BlockingEngine.open(encoder(), **options) as engine:
         for seed in range(2):
-            assert_right(engine.run(tokens(seed)), tokens(seed))
+            assert_right(engine.run(tokens(seed)), tokens(seed), tolerance)
         plan = engine.plan(tokens(0))
         assert {launch.relay for launch in plan.launches} == {0}
         assert any("pieces" in launch.variant for launch in plan.launches)

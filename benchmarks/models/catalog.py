@@ -15,9 +15,10 @@ TOKENS = 128
 
 REFERENCE: dict[str, Family] = {"resnet50": "cnn", "mobilenet_v2": "cnn", "minilm": "text", "vit_b_16": "vit"}
 # Nothing is tuned on these. Once one has led to a change, all three are retired and new ones take their place.
-UNTUNED: dict[str, Family] = {"regnet_x_800mf": "cnn", "bert_small": "text", "vit_ti_16": "vit"}
+UNTUNED: dict[str, Family] = {"efficientnet_b0": "cnn", "bert_half": "text", "vit_m_16": "vit"}
 RETIRED: dict[str, Family] = {"resnet34": "cnn", "bert_medium": "text", "vit_s_16": "vit"}
 RETIRED |= {"mnasnet1_0": "cnn", "bert_mini": "text", "vit_b_32": "vit"}
+RETIRED |= {"regnet_x_800mf": "cnn", "bert_small": "text", "vit_ti_16": "vit"}
 FAMILIES = REFERENCE | UNTUNED | RETIRED
 
 # Published weights, which need the network to fetch.

@@ -43,9 +43,11 @@ def vit(width: int, heads: int) -> torch.nn.Module:
 
 BUILDERS: dict[str, Callable[[], torch.nn.Module]] = {
     "minilm": partial(Encoder, 384, 6, 12),
+    "bert_half": partial(Encoder, 768, 6, 12),  # half of BERT base, as DistilBERT is
     "bert_medium": partial(Encoder, 512, 8, 8),
     "bert_mini": partial(Encoder, 256, 4, 4),
     "bert_small": partial(Encoder, 512, 4, 8),
+    "vit_m_16": partial(vit, 512, 8),
     "vit_s_16": partial(vit, 384, 6),
     "vit_ti_16": partial(vit, 192, 3),
 }

@@ -33,7 +33,7 @@ class Tile:
         return stages * (self.m + planes * self.n) * 128
 
     def registers(self, planes: int) -> int:
-        return self.fragments * self.n // 2 * planes + (60 if planes == 1 else 96)
+        return self.fragments * self.n // 2 * planes + 64
 
     def resident(self, stages: int, planes: int, target: Target) -> int:
         """Groups that one compute unit should hold at once."""
@@ -56,7 +56,7 @@ FLOAT_TILES = [
     Tile(128, 128, 4),
     Tile(128, 64, 3, persistent=True),
     Tile(128, 32, 4),
-    Tile(64, 32, 6),
+    Tile(64, 32, 3),
 ]
 
 
@@ -76,6 +76,8 @@ FLOAT_COSTS = Costs(4.48e-5, 1.98e-3, 1.14e-4, 0.76, 0)
 TILE = Knob("tensor tile", 1)
 TYPICAL_ROWS = (2**20, 4096, 1024, 64)
 FEW_ROWS, LEG_FLOPS = 4096, 7e9  # a smaller product should fit in a relay; with few rows, so should one twice as large
+# Float32 counts as this much more: it is three products at half the rate, and its best tiles do not fit in a relay.
+SPLIT_WORK = 20
 PIECES = (2, 3, 4, 6, 8)
 ADDING, ADDING_ELEMENT = 2.0, 2.5e-6  # microseconds to add up pieces: once, and for each of their elements
 # In a stream, other batches take the units that a tile leaves idle. That cost counts this much against a lone call's,
@@ -95,8 +97,8 @@ class Problem(NamedTuple):
 
     @property
     def is_leg(self) -> bool:
-        flops = 2 * self.batch * self.m * self.n * self.k
-        return self.relays and not self.split and flops < LEG_FLOPS * (2 if self.m <= FEW_ROWS else 1)
+        flops = 2 * self.batch * self.m * self.n * self.k * (SPLIT_WORK if self.split else 1)
+        return self.relays and flops < LEG_FLOPS * (2 if self.m <= FEW_ROWS else 1)
 
 
 def choose_tile(product: Product, split: bool, may_cut: bool, settings: Settings) -> Tile:
