@@ -1,6 +1,6 @@
 // One work item computes a block of the result. For each slice of K it copies its rows of A to private memory,
 // whatever view they come through, and then multiplies them by each of its panels of B, a register tile at a time.
-// While one panel is in use the next is prefetched, so that weights arrive from memory at no cost.
+// With AVX-512, the next panel is prefetched while one is in use, so that weights arrive from memory at no cost.
 {% from "contraction/registers.cl" import multiply, register_tile %}
 {{ register_tile(width, scalar) }}
 typedef {{ scalar }} scalar_t;

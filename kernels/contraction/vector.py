@@ -216,7 +216,9 @@ class VectorProduct(Tiled):
             kernel.define("row_start", "int batch, int m", first.args[0])
             constants["A"], fetches = first.data[0], "rows"
         else:
-            fetches = "weights" if packed and not (streams and same(self.batch, 1)) else ""
+            # Without AVX-512 a step reads one cache line, which the hardware follows. Asking as well only slows it.
+            outruns_hardware = job.settings.target.native_width == 16
+            fetches = "weights" if packed and outruns_hardware and not (streams and same(self.batch, 1)) else ""
         launch = kernel.launch(
             "contraction/vector.cl",
             [self.batch * down * across],
