@@ -100,9 +100,10 @@ def detr() -> Network:
             weights[name] = tensor
     module.model.backbone.model.load_state_dict(weights)
     rng = np.random.default_rng(0)
+    # Several images, since in half precision one image's error depends on the order of the sums. See docs/operators.md.
     return Network(
         Call(module, lambda module, pixels: module(pixels, return_dict=False)[:2]),
-        [{"pixel_values": rng.standard_normal(shape, np.float32)} for shape in ((2, 3, 200, 264), (1, 3, 480, 640))],
+        [{"pixel_values": rng.standard_normal(shape, np.float32)} for shape in ((8, 3, 200, 264), (1, 3, 480, 640))],
         {"pixel_values": {0: "batch", 2: "height", 3: "width"}, "logits": BATCH, "boxes": BATCH},
     )
 
