@@ -1,9 +1,12 @@
 """The kinds of model that other engines have got wrong."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from text_models import opened, run
+
+import headrace
 
 FLOATS = np.finfo(np.float32)
 
@@ -166,3 +169,15 @@ def test_activations_far_from_zero(node, function):
 def test_expanding_a_column(normal):
     x = normal(8, 1)
     assert_right(run("y = Expand(x, shape)", {"x": x}, {"shape": [1, 16]}), np.repeat(x, 16, 1))
+
+
+@pytest.mark.parametrize("device", [device.index for device in headrace.devices() if not device.problem])
+@pytest.mark.parametrize("given", [np.float32, np.float16])
+@pytest.mark.parametrize(("start", "size"), [(0, 37), (1, 2771)])
+def test_halves_are_read_and_written_at_any_address(start, size, given, device):
+    x = np.arange(start + size).astype(given)[start:]
+    g = headrace.Graph()
+    y = g.op("Neg", g.input("x", x.shape, given))
+    g.output("y", g.op("Cast", y, to=onnx.TensorProto.FLOAT16))
+    with headrace.BlockingEngine.open(g, device=device) as engine:
+        np.testing.assert_array_equal(engine.run({"x": x})["y"], -x.astype(np.float16))

@@ -21,6 +21,18 @@ INLINE void store_half{{ n }}(global ushort *to, {{ T }} x, int aligned) {
     if (aligned) *(global {{ words }} *)to = words;
     else vstore{{ n }}(as_ushort{{ n }}(words), 0, to);
 }
+{% elif cpu and width > 1 %}
+// PoCL takes the pointer of a vector of halves to be aligned to the vector, so bits are moved and converted apart.
+INLINE {{ T }} load_half{{ n }}(global const ushort *from, int wanted, int aligned) {
+    const ushort{{ n }} bits = wanted ? vload{{ n }}(0, from) : (ushort{{ n }})0;
+    return vload_half{{ n }}(0, (private const half *)&bits);
+}
+
+INLINE void store_half{{ n }}(global ushort *to, {{ T }} x, int aligned) {
+    ushort{{ n }} bits;
+    vstore_half{{ n }}(x, 0, (private half *)&bits);
+    vstore{{ n }}(bits, 0, to);
+}
 {% else %}
 INLINE {{ T }} load_half{{ n }}(global const ushort *from, int wanted, int aligned) {
     return wanted ? vload_half{{ n }}(0, (global const half *)from) : ({{ T }})0;
