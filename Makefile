@@ -1,5 +1,5 @@
 # Every target sets up what it needs, in .venv. Only models, test-models and bench need PyTorch, in .venv-export.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 DEVICE ?= cpu
 BIN := .venv/bin
 READY := .venv/.ready

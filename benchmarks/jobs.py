@@ -16,13 +16,13 @@ from collections.abc import Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from itertools import batched
+from typing import Any
 
 from . import CORES, ROOT
 
 REPORTED = 1500  # characters of a failure
 
-Key = TypeVar("Key", bound=Hashable)
 Result = dict[str, Any]  # holds "error" if the job failed
 
 
@@ -96,11 +96,9 @@ class Process:
         self.result = {"error": f"{failure}:\n{log}"} if result is None else result
 
 
-def run_jobs(jobs: Mapping[Key, Job], width: int) -> Iterator[tuple[Key, Result]]:
+def run_jobs[Key: Hashable](jobs: Mapping[Key, Job], width: int) -> Iterator[tuple[Key, Result]]:
     """Run `width` jobs at a time, and give each result when it comes."""
-    keys = list(jobs)
-    for start in range(0, len(keys), width):
-        wave = keys[start : start + width]
+    for wave in batched(jobs, width):
         with ThreadPoolExecutor(width) as pool:
             begin = partial(Process, crowding=max(1, len(wave) / CORES))  # preparing together takes longer
             running = dict(zip(wave, pool.map(begin, [jobs[key] for key in wave]), strict=True))

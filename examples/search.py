@@ -6,6 +6,7 @@ python examples/search.py "something to eat" --sentences notes.txt
 import argparse
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 
 import anyio
@@ -21,8 +22,8 @@ async def embed(engine: headrace.Engine, model: MiniLM, texts: Sequence[str], ba
     in_flight: deque[dict[str, Array]] = deque()
 
     def batches() -> Iterator[dict[str, Array]]:
-        for start in range(0, len(texts), batch_size):
-            in_flight.append(model.tokenize(texts[start : start + batch_size]))
+        for batch in batched(texts, batch_size):
+            in_flight.append(model.tokenize(batch))
             yield in_flight[-1]
 
     # The next batch is tokenized and uploaded while this one runs. Results come in the order of the batches.

@@ -4,11 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .language.sizes import static_factor, varies
-
-T = TypeVar("T")
 
 
 class Knob(NamedTuple):
@@ -46,7 +44,7 @@ def choosing(choices: Choices | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def choose(knob: Knob, label: str, sizes: Iterable[int], default: T, candidates: Callable[[], Iterable[T]]) -> T:
+def choose[T](knob: Knob, label: str, sizes: Iterable[int], default: T, candidates: Callable[[], Iterable[T]]) -> T:
     """`default`, unless tuning picked one of the `candidates`, each of which must give the right result.
 
     `label` is that of the launches concerned. Without tuning, `candidates` is never called.

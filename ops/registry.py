@@ -4,16 +4,13 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 
 from ..kernels.language.errors import Invalid, Unsupported
 from ..kernels.language.tensor import Tensor
 from ..kernels.language.types import DType
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Tensor | Sequence[Tensor]])
 
 # The domain of the second part of an operator whose results are as long as the data decides.
 COUNTED = "headrace.counted"
@@ -47,7 +44,7 @@ def _trimmed(inputs: Sequence[Any]) -> Sequence[Any]:
 _operators: dict[tuple[str, str], dict[int, Operator]] = defaultdict(dict)
 
 
-def operator(
+def operator[F: Callable[..., Tensor | Sequence[Tensor]]](
     *names: str, since: int = 1, domain: str = "", host: Iterable[str] = (), shape_only: bool = False
 ) -> Callable[[F], F]:
     """Registers a function of an operator's inputs, by position, and its attributes, by name.
@@ -81,7 +78,7 @@ def ints(values: Numbers) -> list[int]:
     return [int(value) for value in sizes(values)]
 
 
-def choose(attribute: str, value: str, choices: Mapping[str, T]) -> T:
+def choose[T](attribute: str, value: str, choices: Mapping[str, T]) -> T:
     if value not in choices:
         raise Unsupported(f'got {attribute}="{value}", expected one of {", ".join(choices)}')
     return choices[value]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint, checkpoint_if_cancelled
@@ -18,8 +18,6 @@ from headrace.plan.plan import PlanInfo
 from headrace.runner import Runner, open_runners
 from headrace.stream import Results
 from headrace.wakeups import Wakeups
-
-T = TypeVar("T")
 
 
 class Engine(BaseEngine):
@@ -125,7 +123,7 @@ class Engine(BaseEngine):
             await _in_thread(self._scheduler.join, anyio.CapacityLimiter(1))
 
 
-async def _in_thread(work: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
+async def _in_thread[T](work: Callable[[], T], limiter: anyio.CapacityLimiter) -> T:
     # A list, because the thread library holds on to what is returned until its next job.
     box: list[T] = []
     await anyio.to_thread.run_sync(lambda: box.append(work()), abandon_on_cancel=True, limiter=limiter)

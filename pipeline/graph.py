@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -11,10 +11,10 @@ from headrace import limits
 from headrace.errors import ModelError
 from headrace.model.builder import Builder, Operand, Size, Tensor, as_array, as_dtype
 
-Layout: TypeAlias = Literal["NCHW", "NHWC", "NHWC4"]
-Activation: TypeAlias = Literal["relu", "relu6", "prelu"]
-PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = PerAxis | Sequence[tuple[int, int]] | Literal["same", "valid"]
+type Layout = Literal["NCHW", "NHWC", "NHWC4"]
+type Activation = Literal["relu", "relu6", "prelu"]
+type PerAxis = int | Sequence[int]
+type Padding = PerAxis | Sequence[tuple[int, int]] | Literal["same", "valid"]
 
 
 class Graph(Builder):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,7 @@ from headrace.kernels.launch import Array
 from headrace.limits import check_shape
 from headrace.model.program import TensorInfo
 
-Batch: TypeAlias = Mapping[str, npt.ArrayLike] | npt.ArrayLike
+type Batch = Mapping[str, npt.ArrayLike] | npt.ArrayLike
 
 # Converting more elements than these would hold up an event loop.
 LIGHT_ARRAY = 1 << 18

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Self, TypeVar, overload
+from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 
 from .types import BFLOAT, BOOL, HALF, NARROW_INTEGERS, DType, is_float, is_minifloat, minifloat_layout, register_type
-
-T = TypeVar("T", bound="Operand")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +34,9 @@ class Function:
     on_sizes: bool = False  # whether `numpy` works on arrays of Size objects
 
     @overload
-    def __call__(self, first: T, /, *rest: T | float) -> T: ...
+    def __call__[T: Operand](self, first: T, /, *rest: T | float) -> T: ...
     @overload
-    def __call__(self, first: float, second: T, /, *rest: T | float) -> T: ...
+    def __call__[T: Operand](self, first: float, second: T, /, *rest: T | float) -> T: ...
     def __call__(self, *operands: Any) -> Any:
         leader = max((each for each in operands if isinstance(each, Operand)), key=lambda each: each.priority)
         return leader.apply(self, operands)

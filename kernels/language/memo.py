@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, TypeVar, cast
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any, cast
 
 # Results may refer to weights, which must not outlive their model, so there is no table for the whole process.
 _results: ContextVar[dict[Hashable, Any] | None] = ContextVar("results", default=None)
@@ -21,7 +19,7 @@ def remembering() -> Iterator[None]:
         _results.reset(token)
 
 
-def remembered(function: F) -> F:
+def remembered[F: Callable[..., Any]](function: F) -> F:
     """For a pure function of hashable arguments. What it asks of a Size stays on the tape from the first call."""
 
     @wraps(function)

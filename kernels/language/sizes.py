@@ -15,11 +15,9 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-
-T = TypeVar("T")
 
 # A polynomial: each product of unknowns, as their sorted numbers, with its coefficient.
 Terms = dict[tuple[int, ...], int]
@@ -53,7 +51,7 @@ class Tape:
             self._derived[key] = self.size({(len(self._values) - 1,): 1})
         return self._derived[key]
 
-    def decide(self, function: Callable[..., T], *arguments: Any) -> T:
+    def decide[T](self, function: Callable[..., T], *arguments: Any) -> T:
         if (key := (function, *arguments)) not in self._decisions:
             self._decisions[key] = function(*map(hint, arguments))
         return cast(T, self._decisions[key])
@@ -208,7 +206,7 @@ def estimate(size: int) -> int:
     return size.tape.decide(_power_above, size) if isinstance(size, Size) else size
 
 
-def decide(function: Callable[..., T], *arguments: Hashable) -> T:
+def decide[T](function: Callable[..., T], *arguments: Hashable) -> T:
     """`function` of the arguments' plain values. The trace holds wherever it gives the same result.
 
     So a choice among kernels costs a new trace only where it changes. `function` must not be a new object each time.

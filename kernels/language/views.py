@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -28,8 +27,6 @@ from .tensor import (
     settle,
     tensor,
 )
-
-T = TypeVar("T")
 
 MAX_JOINED = 24  # operands of one concatenation: a kernel's arguments are limited
 MAX_NESTED = 24  # views of views; a longer chain is stored on the way, which bounds its index arithmetic
@@ -211,7 +208,7 @@ class Concatenation(Compute):
         return np.concatenate([arrays[number] for number in self.parts], self.axis)
 
 
-def replace(items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
+def replace[T](items: Sequence[T], position: int, item: T) -> tuple[T, ...]:
     return *items[:position], item, *items[position + 1 :]
 
 

@@ -11,7 +11,7 @@ from ..builder import Generated, Job, Kernel
 from ..language import functions as f
 from ..language import views
 from ..language.expression import symbol, variable, vector_variable
-from ..language.functions import T
+from ..language.functions import Operand
 from ..language.sizes import ceil_div, estimate
 from ..language.tensor import Tensor, settle
 from ..language.types import INT32, INT64, is_float, register_type
@@ -46,7 +46,7 @@ def _passes(length: int, k: int, target: Target) -> Iterator[Pass]:
         count = pieces * run
 
 
-def sort_key(x: T, descending: bool = False) -> T:
+def sort_key[T: Operand](x: T, descending: bool = False) -> T:
     """A signed integer that sorts as x does. The zeros are equal, and a NaN is greater than all else."""
     kind = INT64 if x.dtype.itemsize == 8 else INT32
     limits = np.iinfo(kind)

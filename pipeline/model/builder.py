@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -17,8 +17,8 @@ from headrace import limits
 from headrace.errors import ModelError
 from headrace.model import structure, wire
 
-Size: TypeAlias = int | str | None  # an axis: fixed, named, or unknown
-Operand: TypeAlias = "Tensor | ArrayLike"
+type Size = int | str | None  # an axis: fixed, named, or unknown
+type Operand = Tensor | ArrayLike
 
 _INFERENCE_BYTES = 1024  # constants this small may be shapes or axes, so inference sees their values
 

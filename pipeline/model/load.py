@@ -5,7 +5,6 @@ import itertools
 import math
 import os
 from pathlib import Path
-from typing import TypeAlias
 
 import onnx
 import onnx.inliner
@@ -17,7 +16,7 @@ from headrace.errors import ModelError
 from headrace.model import formats, structure, weights, wire
 from headrace.model.builder import Builder
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Builder
+type ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto | Builder
 
 MAX_DEFAULTS = 8  # any more inputs with initialisers are an exporter's weights, not an author's defaults
 

@@ -4,7 +4,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import onnx
 
@@ -13,8 +13,8 @@ from headrace.errors import ModelError
 
 _KINDS = {"integers": re.compile(r"tensor\((u?int\d+|bool)\)"), "floats": re.compile(r"tensor\((b?float\w*|double)\)")}
 
-Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
-_FunctionId: TypeAlias = tuple[str, str, str]
+type Body = onnx.GraphProto | onnx.FunctionProto
+type _FunctionId = tuple[str, str, str]
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..kernels.language.tensor import Constant, Input, Tensor, current_label, in
 from ..kernels.language.views import concatenate, reshape
 from .steps import ARITHMETIC, Body, Machine, Step, are_few_integers
 
-Value: TypeAlias = Tensor | tuple[Tensor, ...] | None
+type Value = Tensor | tuple[Tensor, ...] | None
 
 INLINED_TRIPS = 16  # each trip compiles kernels of its own
 INLINED_STEPS = 20_000  # past this many steps in a trace, no loop is inlined

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Varying(NamedTuple):
     factor: int = 1  # it is always a multiple of this
 
 
-Extent: TypeAlias = int | Varying
+type Extent = int | Varying
 
 
 def plain(extent: Extent) -> int:
@@ -65,7 +65,7 @@ class Held:
 
 
 # A constant stays the lazy tensor that it was, so that it can still be folded and packed.
-Carried: TypeAlias = Held | Tensor | tuple["Carried", ...] | None
+type Carried = Held | Tensor | tuple[Carried, ...] | None
 
 
 def leaf_name(name: str, position: int) -> str:
@@ -93,7 +93,7 @@ class _Known:
     tensor: Tensor = field(compare=False)
 
 
-Forms: TypeAlias = tuple[tuple[str, Any], ...]
+type Forms = tuple[tuple[str, Any], ...]
 
 
 def describe(values: Mapping[str, Carried]) -> tuple[Forms, tuple[int, ...], dict[str, Any]]:

@@ -6,15 +6,15 @@ three outer levels of the wire format here puts each weight straight into an ali
 
 import io
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
-Bytes: TypeAlias = NDArray[np.uint8]
-Split: TypeAlias = tuple[onnx.ModelProto, dict[str, Bytes]]  # the structure, and the raw initialisers by name
+type Bytes = NDArray[np.uint8]
+type Split = tuple[onnx.ModelProto, dict[str, Bytes]]  # the structure, and the raw initialisers by name
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}

@@ -6,13 +6,10 @@ cell of the upload ring, and those that are unpacked ahead of their use a cell o
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from headrace.kernels.launch import Staged, Weight, staged_for, weights_of
 from headrace.plan.memory import aligned
 from headrace.plan.plan import Plan
-
-W = TypeVar("W", bound=Weight)
 
 # Each leg costs events and host time, so small layers share a cell: up to this size, and this share of them all.
 SHARED_CELL_BYTES = 16 << 20
@@ -65,7 +62,7 @@ def cut(plan: Plan, resident: Container[Weight], upload_cell: int) -> tuple[Leg,
     return tuple(legs)
 
 
-def _offsets(weights: Iterable[W]) -> dict[W, int]:
+def _offsets[W: Weight](weights: Iterable[W]) -> dict[W, int]:
     offsets, end = {}, 0
     for weight in weights:
         offsets[weight] = end

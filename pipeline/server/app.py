@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -22,7 +22,6 @@ from headrace.server import protocol
 from headrace.server.bodies import Bodies
 from headrace.server.metrics import Metrics
 
-_T = TypeVar("_T")
 _log = logging.getLogger("headrace.server")
 
 _STATUS = {InputError: 400, ModelError: 400, BusyError: 429, ClientDisconnect: 499, ClosedError: 503}
@@ -123,7 +122,7 @@ async def _while_connected(request: Request, work: Callable[[], Awaitable[Respon
     return response or _failure(ClientDisconnect())
 
 
-async def _off_loop(size: int, job: Callable[[], _T]) -> _T:
+async def _off_loop[T](size: int, job: Callable[[], T]) -> T:
     return job() if size < _INLINE_BYTES else await anyio.to_thread.run_sync(job)
 
 

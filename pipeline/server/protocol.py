@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +24,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
-_T = TypeVar("_T")
 _JSON_NAMES = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
 
 
@@ -94,7 +93,7 @@ def _parse(text: bytes) -> object:
         raise InputError(f"the request is not valid JSON (binary tensors need {JSON_LENGTH}): {error}") from None
 
 
-def _field(parent: object, key: str, kind: type[_T], where: str, default: _T | None = None) -> _T:
+def _field[T](parent: object, key: str, kind: type[T], where: str, default: T | None = None) -> T:
     if not isinstance(parent, dict):
         raise InputError(f"{where}: got {_describe(parent)}, expected an object")
     value = default if parent.get(key) is None else parent[key]

@@ -8,7 +8,7 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from headrace.kernels.choices import Choices, Site
 from headrace.kernels.launch import Array
 
 log = logging.getLogger("headrace.tuning")
-
-P = TypeVar("P")
 
 
 class Effort(NamedTuple):
@@ -42,12 +40,12 @@ class Unfit(Exception):
     """A plan that cannot be built, or whose run fails."""
 
 
-class Bench(Protocol[P]):
+class Bench[P](Protocol):
     def load(self, choices: Choices) -> P: ...
     def run(self, plan: P) -> Run: ...
 
 
-def search(bench: Bench[P], effort: Effort, tolerance: float) -> Choices:
+def search[P](bench: Bench[P], effort: Effort, tolerance: float) -> Choices:
     """Choices with which the batch is faster, and its outputs within `tolerance` of the untuned ones; or none."""
     best = Choices({})
     plan = bench.load(best)
