@@ -63,6 +63,15 @@ def test_narrow_integers_wrap(name):
     np.testing.assert_array_equal(cast(x.astype(name), np.int32), x.astype(name).astype(np.int32))
 
 
+@pytest.mark.parametrize("name", ["int2", "uint2", "int4", "uint4", "int8", "uint8", "int16", "uint16"])
+def test_floats_wrap_into_small_integers_as_inputs_and_as_weights(name):
+    x = np.append(np.arange(-20, 21, 0.75), [-70000, -200, 300, 70000]).astype(np.float32)
+    expected = x.astype(np.int32).astype(name)
+    code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name))
+    np.testing.assert_array_equal(cast(x, name), expected)
+    np.testing.assert_array_equal(run(f"y = Cast<to={code}>(x)", {}, {"x": x}, dtype=name, opset=OPSET), expected)
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integer_arithmetic_at_the_limits_and_division_by_zero(dtype):
     limits = np.iinfo(dtype)

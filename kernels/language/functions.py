@@ -9,7 +9,18 @@ from typing import Any, ClassVar, Self, overload
 
 import numpy as np
 
-from .types import BFLOAT, BOOL, HALF, NARROW_INTEGERS, DType, is_float, is_minifloat, minifloat_layout, register_type
+from .types import (
+    BFLOAT,
+    BOOL,
+    HALF,
+    INT32,
+    NARROW_INTEGERS,
+    DType,
+    is_float,
+    is_minifloat,
+    minifloat_layout,
+    register_type,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,19 +190,21 @@ log_add_exp = Function(
 @cache
 def conversion(source: DType, target: DType) -> Function:
     """The function that casts from one type to another: floats round to the nearest even, and integers wrap."""
+    # Out of range, a direct cast saturates on some devices, wraps on others, and gives 0 in ml_dtypes 0.7.
+    through_int = is_float(source) and not is_float(target) and target != BOOL and target.itemsize < 4
 
     def fold(x: Any) -> Any:
         if x.dtype == object:
             return x if target.kind == "i" else x.astype(target)
-        return x.astype(register_type(source), copy=False).astype(target, copy=False)
+        return x.astype(INT32 if through_int else register_type(source), copy=False).astype(target, copy=False)
 
     if target == BOOL:
         return Function("convert", "{0} != ({A})0", fold, result=target, on_sizes=True)
     if source == BOOL:
         return Function("convert", "convert_{T}({0} & 1)", fold, result=target)
     code, library = "{0}" if register_type(source) == register_type(target) else "convert_{T}({0})", None
-    if is_float(source) and not is_float(target) and target.itemsize < 4:
-        code = "convert_{T}(convert_int{n}({0}))"  # out of range, some devices would saturate and others wrap
+    if through_int:
+        code = "convert_{T}(convert_int{n}({0}))"
     if target in (HALF, BFLOAT):
         code, library = f"round_to_{target.name}_{{T}}({code})", "rounding"
     elif is_minifloat(target):
