@@ -12,7 +12,20 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from . import CORES, ROOT, corners, interfaces, opening, overlap, pictures, profiling, quantized, speed, tuning
+from . import (
+    CORES,
+    ROOT,
+    activations,
+    corners,
+    interfaces,
+    opening,
+    overlap,
+    pictures,
+    profiling,
+    quantized,
+    speed,
+    tuning,
+)
 from .models import catalog, skeleton
 from .models.store import MINILM, Store
 from .operators import CASES
@@ -217,6 +230,22 @@ def open_command(
     finish(
         opening.measure_opening(setup(context, device, option), choose(models, catalog.FAMILIES), precision), json_file
     )
+
+
+@app.command("activations")
+def activations_command(
+    context: typer.Context,
+    device: Device,
+    models: Models = "reference",
+    precision: Precision = None,
+    size: Size = None,
+    option: Options = None,
+    json_file: Json = None,
+) -> None:
+    """A batch's device memory over the largest set of tensors that is alive at once, at this size and for one row."""
+    where, names = setup(context, device, option), choose(models, catalog.FAMILIES)
+    chosen, size = usual(device, precision, size)
+    finish(activations.measure(where, names, chosen, [size, 1]), json_file)
 
 
 @app.command()

@@ -55,3 +55,11 @@ def test_overlap_counts_only_work_that_shares_an_instant(tmp_path):
     apart = [("upload", 0, 7, 0, 2), ("kernel", 2, 20, 1, 1), ("download", 7, 9, 2, 0), ("kernel", 5, 30, 3, 3)]
     printed = benchmarks("overlap", trace("together.json", *together), trace("apart.json", *apart)).stdout
     assert [float(line.split(" µs")[0].split()[-1]) for line in printed.splitlines() if "µs" in line] == [2, 5, 0, 0]
+
+
+def test_the_live_set_of_one_kernel_is_its_input_and_its_output(tmp_path):
+    onnx.save(onnx.parser.parse_model(SMALL), tmp_path / "minilm.onnx")
+    saved = tmp_path / "rows.json"
+    done = benchmarks("--folder", tmp_path, "activations", "cpu", "-m", "minilm", "-b", "1000", "--json", saved)
+    assert done.returncode == 0, done.stdout
+    assert [row["data"]["live"] for row in json.loads(saved.read_text())] == [1000 * 128 * (8 + 4), 128 * (8 + 4)]
