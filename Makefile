@@ -11,6 +11,11 @@ ifneq ($(TORCH_PYTHON),$(CURDIR)/.venv-export/bin/python)
 EXPORTER :=
 endif
 
+# Some mirrors of Hugging Face ask for a timeout of years, and httpcore2 2.19 overflows beyond 24 days.
+ifdef HF_HUB_ETAG_TIMEOUT
+export HF_HUB_ETAG_TIMEOUT := $(shell t=$(HF_HUB_ETAG_TIMEOUT); echo $$((t < 86400 ? t : 86400)))
+endif
+
 .PHONY: demo test test-models test-operators test-ray test-mutations conformance models bench lint format clean
 
 demo: $(READY)
